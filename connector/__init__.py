@@ -1,0 +1,1 @@
+"""Engine connectors. Each imports its engine, so import the one you need."""

@@ -1,0 +1,50 @@
+"""A tiered KV cache store for LLM inference.
+
+The public surface is `__all__` here and in `tierkv.connector.transformers`. Every other module is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from tierkv.errors import ClosedError, ConfigError, DeviceError, DiskError, Error, FolderError, InputError, PinError
+from tierkv.expiry import Expiry, Sliding, Until
+from tierkv.layout import Attention, Latent, Layout, Recurrent
+from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Reason, Stats, TierStats
+
+if TYPE_CHECKING:
+    from tierkv.store.kvstore import KVStore
+
+__all__ = [
+    "Attention",
+    "ClosedError",
+    "ConfigError",
+    "DeviceError",
+    "DiskError",
+    "Error",
+    "Expiry",
+    "Explanation",
+    "FolderError",
+    "Hit",
+    "InputError",
+    "KVStore",
+    "Latent",
+    "Layout",
+    "Loaded",
+    "Pin",
+    "PinError",
+    "Priority",
+    "Reason",
+    "Recurrent",
+    "Sliding",
+    "Stats",
+    "TierStats",
+    "Until",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # KVStore imports torch, which the command line must not pay for.
+    if name == "KVStore":
+        from tierkv.store.kvstore import KVStore
+
+        return KVStore
+    raise AttributeError(f"module 'tierkv' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The `tierkv` command, one file a subcommand. Private: the flags are the interface."""

@@ -1,0 +1,37 @@
+"""Parses the command line and runs a subcommand."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from tierkv.errors import Error
+
+# Each has `configure(parser)` and `run(args) -> int`, and imports what is heavy only inside `run`.
+_COMMANDS = ()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tierkv", description="A tiered KV cache store for LLM inference.")
+    parser.add_argument("--version", action="version", version=f"tierkv {version('tierkv')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        module.configure(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except Error as error:
+        print(f"tierkv: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python flushes standard output again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
