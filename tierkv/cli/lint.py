@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tierkv.lint.report import Finding, Report
 
 _MAX_BLOCK_TOKENS = 2**20
+_NO_GAIN = 0.001
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -88,8 +89,10 @@ def _as_text(report: "Report", tokenizer: str | None, block_tokens: int) -> str:
             f"  found in  {finding.prompts:,} prompts, first at {finding.origin}",
             f"  reusable if it came last: {finding.if_last.share:.1%}",
         ]
+        if finding.if_last.share - report.now.share < _NO_GAIN < report.if_all_last.share - finding.if_last.share:
+            lines[-1] += " (another field must move too)"
     if len(report.findings) > 1:
-        lines += ["", f"Reusable if all {len(report.findings)} fields came last: {report.if_all_last.share:.1%}"]
+        lines += ["", f"Reusable if all these fields came last: {report.if_all_last.share:.1%}"]
     if not report.findings:
         lines += ["", "Found no field that breaks sharing."]
     if report.untried:

@@ -30,11 +30,15 @@ class Gap:
 
 @dataclass(frozen=True, slots=True)
 class _Anchor:
-    """A phrase that `support` prompts of a group have ahead. It `unites` them if their next words differ."""
+    """A phrase that `support` prompts of a group have ahead.
+
+    It `unites` them if their next words differ, and `leads` if it is the very next thing in one of them.
+    """
 
     support: int
     shared_words: int
     unites: bool
+    leads: bool
 
 
 def find_gaps(words: Words, prompts: Sequence[int]) -> Iterator[Gap]:
@@ -47,11 +51,11 @@ def find_gaps(words: Words, prompts: Sequence[int]) -> Iterator[Gap]:
         fixed += agreed
         cursors = [at + agreed for at in cursors if at + agreed < words.end(at)]
         rejoined: dict[tuple[int, ...], list[tuple[int, int]]] = defaultdict(list)
-        for at, join in _choose_joins(words, cursors):
+        for at, join in _choose_joins(words, cursors, fixed):
             # A field lies inside a message, so prompts line up only if they skip the same messages.
             roles = words.ids[words.part_starts(at, join)].tolist()
             rejoined[(int(words.phrases[join]), *roles)].append((at, join))
-        skipping = set()
+        skipping: set[int] = set()
         for ranges in rejoined.values():
             if len({words.ids[at] for at, _ in ranges}) > 1:
                 yield Gap(ranges, fixed)
@@ -76,7 +80,7 @@ def _common_words(words: Words, cursors: list[int]) -> int:
         width = min(2 * width, max(4, 2**20 // len(cursors)))
 
 
-def _choose_joins(words: Words, cursors: list[int]) -> Iterator[tuple[int, int]]:
+def _choose_joins(words: Words, cursors: list[int], fixed: int) -> Iterator[tuple[int, int]]:
     """Each cursor that should skip, and where to."""
     if len(set(words.ids[cursors].tolist())) < 2:
         return
@@ -85,10 +89,21 @@ def _choose_joins(words: Words, cursors: list[int]) -> Iterator[tuple[int, int]]
         ahead = [(anchors[phrase], join) for phrase, join in _ahead(words, at).items() if phrase in anchors]
         if not ahead:
             continue
-        best = max((anchor for anchor, _ in ahead), key=lambda anchor: anchor.shared_words)
-        anchor, join = next((anchor, join) for anchor, join in ahead if anchor.support >= best.support)
-        if anchor.unites and _is_value(words, at, join, anchor.support, len(cursors)):
+        anchor, join = _best(ahead)
+        # Templates may share a header with a field in it, and a long footer. Their bodies are not part of the value.
+        reach = min(at + _SHORT_VALUE_WORDS, join - _SHORT_VALUE_WORDS)
+        near = [(a, to) for a, to in ahead if at < to <= reach and a.unites and 16 * a.support >= len(cursors)]
+        if near:
+            anchor, join = _best(near)
+        short = join - at <= _SHORT_VALUE_WORDS
+        if anchor.unites and (short or _is_long_value(words, (at, join), anchor, len(cursors), fixed)):
             yield at, join
+
+
+def _best(ahead: list[tuple[_Anchor, int]]) -> tuple[_Anchor, int]:
+    """The nearest anchor that as many prompts have as the one that leads to the most shared text."""
+    support = max(ahead, key=lambda pair: pair[0].shared_words)[0].support
+    return next(pair for pair in ahead if pair[0].support >= support)
 
 
 def _ahead(words: Words, at: int) -> dict[int, int]:
@@ -103,27 +118,32 @@ def _ahead(words: Words, at: int) -> dict[int, int]:
 def _find_anchors(words: Words, cursors: list[int]) -> dict[int, _Anchor]:
     support: Counter[int] = Counter()
     first: dict[int, tuple[int, int]] = {}
-    uniting = set()
+    uniting, leading = set(), set()
     for at, word in zip(cursors, words.ids[cursors].tolist(), strict=True):
         for phrase, join in _ahead(words, at).items():
             support[phrase] += 1
             if first.setdefault(phrase, (word, join))[0] != word:
                 uniting.add(phrase)
+            if join == at:
+                leading.add(phrase)
     anchors = {}
     for phrase, count in support.items() if uniting else ():
         if count > 1:
             join = first[phrase][1]
             rarer = words.repeats[join : join + _LOOK_AHEAD_WORDS] < count
             length = PHRASE + (int(rarer.argmax()) if rarer.any() else len(rarer))
-            anchors[phrase] = _Anchor(count, (count - 1) * length, phrase in uniting)
+            anchors[phrase] = _Anchor(count, (count - 1) * length, phrase in uniting, phrase in leading)
     return anchors
 
 
-def _is_value(words: Words, at: int, join: int, support: int, group: int) -> bool:
-    """Long text that other prompts have too may be something else than the value of a field."""
-    if join - at <= _SHORT_VALUE_WORDS:
-        return True
-    opens_another_template = words.repeats[at] >= max(3, group / 8)
-    # Passages drawn from a pool follow each other by chance. The later one is not the template's fixed text.
-    joins_by_chance = words.repeats[at : join - PHRASE].max() > 1 and 2 * support <= max(group, words.repeats[join])
-    return not (opens_another_template or joins_by_chance)
+def _is_long_value(words: Words, gap: tuple[int, int], anchor: _Anchor, group: int, fixed: int) -> bool:
+    """Long text may be a value. It may also be another template, or one of several passages drawn from a pool,
+    where the passage that follows it is shared by chance and is not the template's fixed text.
+    """
+    at, join = gap
+    opens_template = words.repeats[at] >= max(3, group / 8)
+    minority = 2 * anchor.support <= max(group, words.repeats[join])
+    # Inside a template, its own text follows in a good part of the group. At the start, templates are still mixed.
+    rarely_followed = anchor.support < (max(6, group / 4) if minority and fixed >= PHRASE else 3)
+    from_pool = minority and (anchor.leads or words.repeats[at : join - PHRASE].max() > 1)
+    return not (opens_template or rarely_followed or from_pool)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple, TypeAlias
 
 from tierkv.lint.align import Gap, find_gaps
@@ -53,13 +53,17 @@ def find_fields(prompts: Sequence[Prompt]) -> list[Field]:
     for index, prompt in enumerate(prompts):
         scopes[prompt.scope].append(index)
     sites: dict[Site, dict[int, Span]] = defaultdict(dict)
+    afters: dict[Site, str] = {}
     for members in scopes.values():
         for gap in find_gaps(words, members):
-            for site, ranges in _fields_of(gap, words, prompts):
+            for found, ranges in _fields_of(gap, words, prompts):
+                # A header that several templates share holds one field, whatever follows it.
+                site = replace(found, after="") if found.before else found
+                afters[site] = _common_start(afters.get(site, found.after), found.after)
                 for start, end in ranges:
                     index, part, offset = words.locate(start)
                     sites[site].setdefault(index, Span(part, offset, words.locate(end)[2]))
-    return [Field(site, dict(sorted(spans.items()))) for site, spans in sites.items()]
+    return [Field(replace(site, after=afters[site]), dict(sorted(spans.items()))) for site, spans in sites.items()]
 
 
 def value_of(prompt: Prompt, span: Span) -> str:
@@ -75,6 +79,10 @@ def move_last(prompt: Prompt, spans: Iterable[Span]) -> Prompt:
     texts[-1] += "".join(f"\n{value}" for span in ordered if (value := value_of(prompt, span)))
     parts = (old if old.text is new else replace(old, text=new) for old, new in zip(prompt.parts, texts, strict=True))
     return replace(prompt, parts=tuple(parts))
+
+
+def _common_start(one: str, other: str) -> str:
+    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def _fields_of(gap: Gap, words: Words, prompts: Sequence[Prompt]) -> Iterator[tuple[Site, _Ranges]]:

@@ -47,7 +47,7 @@ def parse_prompt(record: object, origin: str) -> Prompt:
     scope = json.dumps([str(request.get(key, "")) for key in ("tenant", "model")])
     key = next((key for key in ("messages", "prompt", "text") if key in request), None)
     if key is None:
-        raise InputError(f"there is no prompt under the keys {_show(list(request))}. {_FORMS}")
+        raise InputError(f"there is no prompt in {_show(record)}. {_FORMS}")
 
     parts = []
     if request.get("tools"):

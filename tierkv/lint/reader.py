@@ -125,14 +125,27 @@ def _parse(text: str, first_line: int) -> Iterator[tuple[int, object]]:
             _check_nesting(value)
         except json.JSONDecodeError as error:
             raise InputError(
-                f"line {first_line + error.lineno - 1}, column {error.colno} is not JSON "
-                f"({error.msg.removesuffix(' at')}). Give one JSON string, list or object a line."
+                f"line {first_line + error.lineno - 1}, column {error.colno} is not JSON: {_cause(error)}. "
+                "Give one JSON string, list or object a line."
             ) from None
         except RecursionError:
             raise InputError(f"line {line} nests more than {MAX_NESTING} levels deep.") from None
         except ValueError:
             raise InputError(f"line {line} has a number with too many digits.") from None
         yield line, value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    if not found or error.msg.startswith("Unterminated"):
+        return "it ends in the middle of a value"
+    if found.startswith(("#", "//", "/*")):
+        return "JSON has no comments"
+    if found.startswith("```"):
+        return "it is a Markdown fence"
+    if found == "," or (found[0] in "]}" and error.doc[: error.pos].rstrip().endswith(",")):
+        return "it has a trailing comma"
+    return f"{error.msg.removesuffix(' at').lower()} at {found!r}"
 
 
 def _check_nesting(value: object) -> None:

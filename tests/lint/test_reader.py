@@ -1,0 +1,95 @@
+import gzip
+import json
+
+import pytest
+
+from tierkv.errors import InputError
+from tierkv.lint import reader
+from tierkv.lint.reader import read_log
+
+TEXTS = ["Zoë\u2028one", "two"]
+RECORDS = [{"text": text} for text in TEXTS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+SAVED = {
+    **{name: LINES.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "crlf": LINES.replace("\n", "\r\n").encode(),
+    "cr": LINES.replace("\n", "\r").encode(),
+    "blank lines": ("\n" + LINES.replace("\n", "\n \n")).encode(),
+    "no last newline": LINES.rstrip().encode(),
+    "joined files": b"".join((json.dumps(record) + "\n").encode("utf-8-sig") for record in RECORDS),
+    "array": json.dumps(RECORDS).encode(),
+    "array of strings": json.dumps(TEXTS).encode(),
+    "array with an item a line": json.dumps(RECORDS).replace("}, ", "},\n").encode(),
+    "pretty array": json.dumps(RECORDS, indent=2).encode(),
+    "pretty objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "gzip": gzip.compress(LINES.encode("utf-16")),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "log").write_bytes(data)
+        return read_log(str(tmp_path / "log"))
+
+    return read
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_way_to_save_a_log_reads_the_same(read, form):
+    assert [prompt.parts[0].text for prompt in read(SAVED[form])] == TEXTS
+
+
+def test_a_lone_list_of_messages_is_one_prompt(read):
+    (prompt,) = read(json.dumps([{"role": "user", "content": text} for text in TEXTS], indent=1).encode())
+    assert [part.text for part in prompt.parts] == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'"a"\n\nplain words\n', "line 3, column 1 is not JSON: expecting value at 'plain words'"),
+        (b'{"text": "a"\n"b"\n', "line 1, column 13 is not JSON: it ends in the middle"),
+        (b'{"text": "a",}', "line 1, column .. is not JSON: .*trailing comma"),
+        (b'# log\n"a"', "line 1, .* no comments"),
+        (b'```json\n"a"', "line 1, .* Markdown fence"),
+        (b'[\n"a",\noops\n]', "line 3, column 1"),
+        (b'{\n"text": "a"\n}\n{\n"text": 1\n}', "line 4: "),
+        (b'["a", 7]', "item 2: 7 is not a prompt"),
+        (b'"a"\n"Zo\xeb"\n', "line 2 is not UTF-8"),
+        ('"a"\n'.encode("utf-16") + b"x", "utf-16 text is damaged"),
+        (b'"a"\n' + b"9" * 5000, "line 2 has a number with too many digits"),
+        (b'"a"\n' + b"[" * 201 + b"]" * 201, "line 2 nests more than 200"),
+        (b'"a"\n' + b"[" * 100_000, "line 2 nests more than 200"),
+        (SAVED["gzip"][:-9], "damaged gzip"),
+        (b"PK\3\4rest", "this is a zip file"),
+        (b"", "holds no prompts"),
+        (b"[]", "holds no prompts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_log_is_refused_with_its_line_and_cause(read, data, message):
+    with pytest.raises(InputError, match=message):
+        read(data)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "data", "message"),
+    [
+        ("MAX_PROMPTS", 2, b'"a"\n' * 3, "more than 2 prompts"),
+        ("MAX_LOG_BYTES", 99, b'"a"\n' * 25, "larger than 99 B"),
+        ("MAX_LOG_BYTES", 99, gzip.compress(b'"a"\n' * 25), "larger than 99 B"),
+        ("MAX_VALUE_CHARS", 9, b'"a"\n"abcdefg"\n', "line 2 is longer than 9"),
+        ("MAX_VALUE_CHARS", 9, b'[\n"a",\n"b"\n]', "spans lines may have 9"),
+    ],
+    ids=["prompts", "bytes", "unpacked bytes", "line", "document"],
+)
+def test_limits(read, monkeypatch, limit, value, data, message):
+    monkeypatch.setattr(reader, limit, value)
+    with pytest.raises(InputError, match=message):
+        read(data)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"Cannot read '.*absent': No such file"):
+        read_log(str(tmp_path / "absent"))

@@ -1,0 +1,48 @@
+import sys
+
+import pytest
+
+from tests.lint.logs import chat
+from tierkv.errors import ConfigError, InputError
+from tierkv.lint.prompt import parse_prompt
+from tierkv.lint.tokens import approximate_tokens, load_tokenizer
+
+VOCABULARY = ["?", "system", "user", "assistant", "Be", "brief", "Hi", '["f"]']
+TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}{{ 'assistant' if add_generation_prompt }}"
+
+
+def saved_tokenizer(folder, template):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(VOCABULARY)}, unk_token="?"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template).save_pretrained(folder)
+    return load_tokenizer(str(folder))
+
+
+def test_approximate_tokens():
+    tokens = approximate_tokens(parse_prompt(chat("Internationally, 12345\n你好"), ""))
+    assert tokens == ["<system>", "Internatio", "nally", ",", " 123", "45", "\n", "你", "好"]
+
+
+def test_messages_go_through_the_chat_template_and_text_does_not(tmp_path):
+    tokenize = saved_tokenizer(tmp_path, TEMPLATE)
+    assert tokenize(parse_prompt({"tools": ["f"], "messages": chat("Be brief", "Hi")}, "")) == [1, 7, 4, 5, 2, 6, 3]
+    assert tokenize(parse_prompt("Be brief \ud800", "")) == [4, 5, 0]
+
+
+def test_messages_without_a_chat_template_are_refused_by_line(tmp_path):
+    with pytest.raises(InputError, match=r"line 4: .* cannot format these messages"):
+        saved_tokenizer(tmp_path, None)(parse_prompt(chat("Hi"), "line 4"))
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="Cannot load the tokenizer"):
+        load_tokenizer(str(tmp_path))
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ConfigError, match=r"pip install 'tierkv\[transformers\]'"):
+        load_tokenizer("any")
