@@ -1,0 +1,149 @@
+"""The directory as its drivers see it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tierkv.clock import Clock
+from tierkv.directory import matching
+from tierkv.directory.loading import Loading
+from tierkv.directory.pins import Pins
+from tierkv.directory.placement import Placement
+from tierkv.directory.queues import NO_BLOCK
+from tierkv.directory.spilling import Spilling
+from tierkv.directory.storing import Offer, Retention, Storing
+from tierkv.directory.tier import Capacities, Tier
+from tierkv.keys import Kind, Prefix
+from tierkv.results import Hit, Reason
+
+
+@dataclass(frozen=True)
+class Policy:
+    write_through: bool = True
+    pin_fraction: float = 0.5
+    retention: Retention = Retention()  # noqa: RUF009 (frozen)
+    max_idle: float | None = None
+
+
+class Found(NamedTuple):
+    """A record that was on the disk when it was opened."""
+
+    key: bytes
+    parent: bytes
+    kind: Kind
+    end: int
+    low: bool
+    used_at: float
+    address: int
+    size: int
+
+
+class Directory:
+    def __init__(self, sizes: Capacities, policy: Policy, clock: Clock) -> None:
+        self.clock = clock
+        self.placement = Placement(sizes, clock, policy.write_through)
+        self.index, self.tiers, self.backlog = self.placement.index, self.placement.tiers, self.placement.backlog
+        self.spilling = Spilling(self.placement)
+        self.pins = Pins(self.placement, clock, policy.pin_fraction)
+        self._policy = policy
+
+    def lookup(self, prefix: Prefix) -> Hit:
+        tokens = matching.match(prefix, self.index.stored)
+        return matching.tally(matching.origins(self.placement, prefix, tokens), prefix.step)
+
+    def arriving(self, prefix: Prefix) -> list[bytes]:
+        """The prefix's keys whose first copy is in flight."""
+        if not any(tier.filling for tier in self.tiers.memory):
+            return []
+        return [key for chain in prefix.chains for key in chain.keys if self.is_arriving(key)]
+
+    def is_arriving(self, key: bytes) -> bool:
+        return key in self.index.blocks and self.placement.arriving(self.index.blocks[key])
+
+    def begin_store(self, offer: Offer) -> Storing:
+        return Storing(self.placement, offer, self._policy.retention)
+
+    def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True) -> Loading:
+        return Loading(self.placement, matching.pieces(self.index, prefix, tokens), self.tiers.top, deliver)
+
+    def _own_blocks(self, prefix: Prefix) -> list[int]:
+        """The blocks of a prefix that serve no sequence which parts from it, with their windows and states."""
+        index, own = self.index, list[int]()
+        for chain in prefix.chains:
+            if not chain.kind.chained:
+                continue
+            keys = chain.keys[: prefix.whole_tokens // chain.group.block_tokens]
+            known = [index.blocks[key] for key in keys[: matching.leading(chain, index.blocks.get)]]
+            child, whole = NO_BLOCK, len(known) == len(keys)
+            for block in reversed(known):
+                is_last = whole and not child
+                if not is_last and (index.forks(block, child) or self._pinned_apart(block, child)):
+                    break
+                own += [block, *(c for c in index.children(block) if not index.kind[c].chained)]
+                child = block
+        return own
+
+    def _pinned_apart(self, block: int, child: int) -> bool:
+        return any(tier.pins[block] > tier.pins[child] for tier in self.tiers.all)
+
+    def demote(self, prefix: Prefix, to: Tier | None) -> None:
+        """Evicts a prefix from the tiers above `to`. With nowhere to go, it becomes the first to leave."""
+        blocks = self.index.tail_first(self._own_blocks(prefix))
+        for tier in self.tiers.named.values():
+            if tier is to:
+                break
+            for block in blocks:
+                if not tier.size[block] or tier.pins[block] or block in tier.leaving:
+                    continue
+                tier.order.push(block, early=True)
+                if to and to.open:
+                    self.placement.evict(tier, block)
+
+    def delete_prefix(self, prefix: Prefix) -> int:
+        return self._delete(self._own_blocks(prefix), Reason.DELETED)
+
+    def delete_scope(self, model: str | None, tenant: str | None) -> int:
+        kinds = self.index.kind
+        chosen = [
+            block
+            for block in self.index.blocks.values()
+            if model in (None, kinds[block].model) and tenant in (None, kinds[block].tenant)
+        ]
+        return self._delete(chosen, Reason.DELETED)
+
+    def delete_idle(self) -> int:
+        if self._policy.max_idle is None or not self.index.blocks:
+            return 0
+        used_at = np.array(self.index.used_at)
+        idle = np.flatnonzero((used_at > 0) & (used_at < self.clock.steady() - self._policy.max_idle)).tolist()
+        return self._delete((b for b in idle if not self.placement.pinned(b) and not self.index.holds[b]), Reason.IDLE)
+
+    def _delete(self, blocks: Iterable[int], reason: Reason) -> int:
+        doomed = self.index.with_descendants(blocks)
+        count = sum(map(self.placement.present, doomed))
+        pinned = any(map(self.placement.pinned, doomed))
+        for block in doomed:
+            self.placement.delete(block, reason)
+        if pinned:
+            self.pins.remove_deleted()
+        return count
+
+    def restore(self, records: list[Found]) -> None:
+        """Fills the disk tier, perhaps past its capacity. Records that have lost an ancestor go to the trash."""
+        index, disk, now = self.index, self.tiers.disk, self.placement.stamp()
+        assert disk is not None
+        records.sort(key=lambda record: (record.end, not record.kind.chained))
+        for record in records:
+            parent = index.blocks.get(record.parent, NO_BLOCK)
+            if record.key in index.blocks or (record.parent and not parent):
+                self.backlog.trash.append((record.address, record.size))
+                continue
+            block = index.add(record.key, record.kind, record.end, parent)
+            index.low[block], index.used_at[block], index.where[block] = record.low, record.used_at, disk.bit
+            disk.occupy(block, record.size)
+            disk.place[block] = record.address
+        for block in sorted(index.tail_first(index.blocks.values()), key=index.used_at.__getitem__):
+            disk.order.push(block, early=bool(index.low[block]))
+            index.used_at[block] = min(index.used_at[block], now)

@@ -1,0 +1,40 @@
+"""The order in which blocks leave one tier."""
+
+from tierkv.directory.queues import Queues, widen
+
+
+class LeavingOrder:
+    """LOW blocks and blocks whose pin has ended, first in first out; then the rest, least recently used first.
+
+    A block that is popped but cannot leave yet is simply left out, and `put_back` later. So no search ever walks
+    past the same pinned, held or needed block twice.
+    """
+
+    def __init__(self) -> None:
+        self.queues = Queues()
+        self._early = bytearray()
+
+    def grow(self, size: int) -> None:
+        self.queues.grow(size)
+        widen(size, self._early)
+
+    def push(self, block: int, early: bool) -> None:
+        self._early[block] = early
+        self.queues.push(block, Queues.EARLY if early else Queues.LATE)
+
+    def push_before(self, block: int, parent: int) -> None:
+        """Queues a NORMAL block to leave just ahead of its parent, if that is waiting among the NORMAL ones."""
+        self._early[block] = False
+        self.queues.push(block, parent if parent in self.queues and not self._early[parent] else Queues.LATE)
+
+    def put_back(self, block: int) -> None:
+        if block not in self.queues:
+            self.queues.push_front(block, Queues.EARLY if self._early[block] else Queues.LATE)
+
+    def pop(self, early_only: bool) -> int:
+        if block := self.queues.first(early_only):
+            self.queues.discard(block)
+        return block
+
+    def discard(self, block: int) -> None:
+        self.queues.discard(block)

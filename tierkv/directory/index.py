@@ -1,0 +1,116 @@
+"""The tree of known blocks.
+
+A block is a row number into typed columns, not an object: that takes a third of the memory, and gives the
+garbage collector of the engine's process nothing to walk.
+"""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+
+from tierkv.directory.queues import FIRST_BLOCK, NO_BLOCK, widen
+from tierkv.keys import Kind
+
+_NO_KIND = Kind("", "", 0, chained=False)
+
+
+class Index:
+    """A block may be hollow: known for the sake of a descendant, a pin or a request, and stored nowhere."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[bytes, int] = {}
+        self.key: list[bytes] = []  # Empty once the block is deleted. Its row lives on until its last lease ends.
+        self.kind: list[Kind] = []
+        self.end = array("I")  # The position just past the block's last token.
+        self.used_at = array("d")
+        self.low = bytearray()
+        self.where = bytearray()  # A bit for each tier that has a complete copy.
+        self.holds = array("I")  # Requests in progress. A held block leaves no tier.
+        self.parent = array("I")
+        self.first_child = array("I")
+        self._next_sibling = array("I")
+        self._prev_sibling = array("I")
+        self._spare = array("I")
+        self._growers: list[Callable[[int], None]] = []
+
+    def on_grow(self, grow: Callable[[int], None]) -> None:
+        """Keeps someone else's columns as long as these."""
+        self._growers.append(grow)
+
+    def _grow(self) -> None:
+        old = len(self.key)
+        size = old + old // 16 + 256
+        self.key += [b""] * (size - old)
+        self.kind += [_NO_KIND] * (size - old)
+        widen(size, self.end, self.used_at, self.low, self.where, self.holds)
+        widen(size, self.parent, self.first_child, self._next_sibling, self._prev_sibling)
+        for grow in self._growers:
+            grow(size)
+        self._spare.extend(reversed(range(max(old, FIRST_BLOCK), size)))
+
+    def add(self, key: bytes, kind: Kind, end: int, parent: int) -> int:
+        if not self._spare:
+            self._grow()
+        block = self.blocks[key] = self._spare.pop()
+        self.key[block], self.kind[block], self.end[block], self.parent[block] = key, kind, end, parent
+        if parent:
+            sibling = self._next_sibling[block] = self.first_child[parent]
+            self.first_child[parent] = block
+            if sibling:
+                self._prev_sibling[sibling] = block
+        return block
+
+    def forget_key(self, block: int) -> None:
+        if self.key[block]:
+            del self.blocks[self.key[block]]
+            self.key[block] = b""
+
+    def remove(self, block: int) -> int:
+        """Frees the row of a block with no children, and returns its parent."""
+        self.forget_key(block)
+        parent, before, after = self.parent[block], self._prev_sibling[block], self._next_sibling[block]
+        if before:
+            self._next_sibling[before] = after
+        elif parent:
+            self.first_child[parent] = after
+        if after:
+            self._prev_sibling[after] = before
+        self.parent[block] = self._prev_sibling[block] = self._next_sibling[block] = NO_BLOCK
+        self.kind[block], self.low[block], self.used_at[block] = _NO_KIND, 0, 0
+        self._spare.append(block)
+        return parent
+
+    def in_use(self, block: int) -> bool:
+        return self.kind[block] is not _NO_KIND
+
+    def stored(self, key: bytes) -> int:
+        """The block with this key if a tier has it complete, else `NO_BLOCK`."""
+        block = self.blocks.get(key, NO_BLOCK)
+        return block if block and self.where[block] else NO_BLOCK
+
+    def children(self, block: int) -> Iterator[int]:
+        child = self.first_child[block]
+        while child:
+            yield child
+            child = self._next_sibling[child]
+
+    def forks(self, block: int, other_than: int) -> bool:
+        """Whether a sequence goes on from `block` by another way than `other_than`."""
+        return any(c != other_than and self.key[c] and self.kind[c].chained for c in self.children(block))
+
+    def lineage(self, block: int) -> Iterator[int]:
+        """A block, then its ancestors."""
+        while block:
+            yield block
+            block = self.parent[block]
+
+    def with_descendants(self, blocks: Iterable[int]) -> list[int]:
+        """Each once, a sequence's tail before its head."""
+        found, todo = set(), list(blocks)
+        while todo:
+            if (block := todo.pop()) not in found:
+                found.add(block)
+                todo.extend(self.children(block))
+        return self.tail_first(found)
+
+    def tail_first(self, blocks: Iterable[int]) -> list[int]:
+        return sorted(blocks, key=lambda block: (-self.end[block], self.kind[block].chained))

@@ -1,0 +1,154 @@
+"""One reload: a pipeline that brings blocks up from wherever they are, in the order of their tokens."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from tierkv.directory.matching import Piece
+from tierkv.directory.placement import NoRoom, Placement
+from tierkv.directory.tier import DISK, GPU, Move, Tier
+
+
+@dataclass(slots=True)
+class Leased:
+    """A piece with a lease on its copy in `tier`. It is `ready` once that copy is complete and will rise no more."""
+
+    piece: Piece
+    tier: Tier
+    ready: bool = False
+
+
+class Loading:
+    """Raises blocks as far as `top` where there is room.
+
+    Room is taken strictly in order and given back as blocks are delivered. So a prefix may be larger than all the
+    memory there is, and two loads cannot each sit on half of it. With `deliver`, a block that has no room to stay
+    still passes through transit; without, the load ends there.
+    """
+
+    def __init__(self, placement: Placement, pieces: list[Piece], top: Tier, deliver: bool) -> None:
+        self._placement, self._index, self._tiers = placement, placement.index, placement.tiers
+        self._pieces = pieces
+        self._to_gpu = top is self._tiers.gpu
+        self._deliver = deliver
+        self._waiting = deque(pieces)
+        self._window: deque[Leased] = deque()
+        self._window_bytes = 0
+        self._absent = {tier.bit: 0 for tier in self._tiers.memory}
+        self.impatient = False  # Skips a tier that has no room right now.
+        self._taken = 0
+        for piece in pieces:
+            placement.hold(piece.block)
+            self._index.low[piece.block] = 0
+            for tier in self._tiers.memory:
+                self._absent[tier.bit] += 0 if tier.size[piece.block] else self._nbytes(piece)
+
+    def _nbytes(self, piece: Piece) -> int:
+        return self._index.kind[piece.block].nbytes
+
+    @property
+    def done(self) -> bool:
+        return not self._waiting and not self._window
+
+    @property
+    def first_missing(self) -> int | None:
+        """Where the first piece that has not been taken ends."""
+        return self._pieces[self._taken].end if self._taken < len(self._pieces) else None
+
+    def begin_reads(self, window_bytes: int) -> list[Move]:
+        """Leases the next blocks in memory, and returns the disk reads that this takes."""
+        moves = []
+        while self._waiting and self._window_bytes < window_bytes:
+            piece = self._waiting[0]
+            block, where = piece.block, self._index.where[piece.block]
+            tier = next((t for t in self._tiers.memory if where & t.bit), None)
+            tier = tier or next((t for t in self._tiers.host_side if block in t.filling), None)
+            if not tier:
+                room = self._admit(piece, self._read_targets(), window_bytes) if where & DISK else None
+                if room is None or (room is NoRoom.AT_ALL and not self._deliver):
+                    self._waiting.clear()
+                if not isinstance(room, Tier):
+                    break
+                tier = room
+                moves.append(self._placement.begin(block, self._tiers.disk, tier))
+            self._placement.lease(tier, block)
+            self._window.append(Leased(self._waiting.popleft(), tier))
+            self._window_bytes += self._nbytes(piece)
+        return moves
+
+    def _read_targets(self) -> tuple[Tier, ...]:
+        passes = self._deliver or self._to_gpu
+        return tuple(tier for tier in self._tiers.host_side if passes or tier is self._tiers.host)
+
+    def _admit(self, piece: Piece, tiers: tuple[Tier, ...], window_bytes: int) -> Tier | NoRoom:
+        room: Tier | NoRoom = NoRoom.AT_ALL
+        for tier in tiers:
+            room = self._placement.reserve(tier, piece.block, ahead=min(self._absent[tier.bit], window_bytes))
+            if room is tier:
+                self._absent[tier.bit] -= self._nbytes(piece)
+            if room is tier or (room is NoRoom.YET and not self.impatient):
+                break
+        return room
+
+    def begin_lifts(self, window_bytes: int) -> list[Move]:
+        """Sees which blocks have arrived, and returns the copies to the GPU that can start."""
+        moves = []
+        for position, leased in enumerate(self._window):
+            block = leased.piece.block
+            if leased.ready or block in leased.tier.filling:
+                continue
+            if not self._index.where[block] & leased.tier.bit:
+                self._stop_at(position)
+                break
+            gpu = self._tiers.gpu
+            if not (self._to_gpu and gpu and gpu.open) or leased.tier is gpu:
+                leased.ready = True
+                continue
+            if not (self._index.where[block] & GPU or block in gpu.filling):
+                room = self._admit(leased.piece, (gpu,), window_bytes)
+                if room is NoRoom.YET and not self.impatient and not self._blocks_spills():
+                    break
+                if room is not gpu:
+                    leased.ready = True
+                    continue
+                moves.append(self._placement.begin(block, leased.tier, gpu))
+            self._placement.lease(gpu, block)
+            self._placement.unlease(leased.tier, block)
+            leased.tier, leased.ready = gpu, block not in gpu.filling
+        return moves
+
+    def _blocks_spills(self) -> bool:
+        """Whether the blocks leaving the GPU may be waiting for the very transit pages that this load fills."""
+        transit = self._tiers.transit
+        return bool(transit and self._tiers.gpu and self._placement.backlog.to_host.first()) and any(
+            leased.tier is transit for leased in self._window
+        )
+
+    def _stop_at(self, position: int) -> None:
+        self._waiting.clear()
+        while len(self._window) > position:
+            self.give_back([self._window.pop()])
+
+    def take(self, max_bytes: int) -> list[Leased]:
+        """The next blocks that are ready. They stay leased until `give_back`."""
+        batch = []
+        while self._window and self._window[0].ready and max_bytes > 0:
+            if not self._index.where[self._window[0].piece.block] & self._window[0].tier.bit:
+                self._stop_at(0)
+                break
+            batch.append(self._window.popleft())
+            max_bytes -= self._nbytes(batch[-1].piece)
+        self._taken += len(batch)
+        return batch
+
+    def give_back(self, batch: list[Leased]) -> None:
+        for leased in batch:
+            self._window_bytes -= self._nbytes(leased.piece)
+            self._placement.unlease(leased.tier, leased.piece.block)
+
+    def close(self, touch: bool = True) -> None:
+        """Moves in flight keep their own leases, and end by themselves."""
+        self._stop_at(0)
+        if touch:
+            self._placement.touch(piece.block for piece in self._pieces)
+        for piece in self._pieces:
+            self._placement.release(piece.block)

@@ -1,0 +1,62 @@
+"""Ordered lists of blocks with constant-time removal, at eight bytes a block."""
+
+from array import array
+from collections.abc import Iterator
+
+NO_BLOCK = 0
+FIRST_BLOCK = 3  # The numbers in between are the heads of the two lists.
+
+
+def widen(size: int, *columns: "array[int] | array[float] | bytearray") -> None:
+    """Pads each column with zeros to `size` entries."""
+    for column in columns:
+        if isinstance(column, bytearray):
+            column.extend(bytes(size - len(column)))
+        else:
+            column.frombytes(bytes((size - len(column)) * column.itemsize))
+
+
+class Queues:
+    """Two queues, `EARLY` and `LATE`. A block is in at most one."""
+
+    EARLY, LATE = 1, 2
+
+    def __init__(self) -> None:
+        self._next = array("I", range(FIRST_BLOCK))
+        self._prev = array("I", range(FIRST_BLOCK))
+
+    def grow(self, size: int) -> None:
+        widen(size, self._next, self._prev)
+
+    def __contains__(self, block: int) -> bool:
+        return self._next[block] != NO_BLOCK
+
+    def first(self, early_only: bool = False) -> int:
+        """The front of `EARLY`, else of `LATE`, else `NO_BLOCK`."""
+        if (block := self._next[self.EARLY]) != self.EARLY:
+            return block
+        block = self._next[self.LATE]
+        return NO_BLOCK if early_only or block == self.LATE else block
+
+    def walk(self, queue: int) -> Iterator[int]:
+        block = self._next[queue]
+        while block != queue:
+            yield block
+            block = self._next[block]
+
+    def push(self, block: int, before: int) -> None:
+        """Moves a block in front of another. In front of a queue's own number is the back of that queue."""
+        self.discard(block)
+        after = self._prev[before]
+        self._next[after] = self._prev[before] = block
+        self._prev[block], self._next[block] = after, before
+
+    def push_front(self, block: int, queue: int) -> None:
+        self.discard(block)
+        self.push(block, self._next[queue])
+
+    def discard(self, block: int) -> None:
+        if before := self._next[block]:
+            after = self._prev[block]
+            self._next[after], self._prev[before] = before, after
+            self._next[block] = NO_BLOCK

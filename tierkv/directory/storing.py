@@ -1,0 +1,171 @@
+"""One `put`, from the choice of blocks to their last move."""
+
+from collections import deque
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from tierkv.directory.matching import Piece, leading, match
+from tierkv.directory.placement import NoRoom, Placement
+from tierkv.directory.queues import NO_BLOCK
+from tierkv.directory.tier import TRANSIT, Move, Tier
+from tierkv.keys import Prefix
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a caller has to store. `numbers` holds, for each chain, the blocks that it has the bytes of."""
+
+    prefix: Prefix
+    numbers: Sequence[Container[int]]
+    low: bool = False
+    prompt_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which windows and states are NORMAL: all (None), those every `interval` tokens, or only a prompt's end (0)."""
+
+    interval: int | None = None
+    keep_rest: bool = True
+
+
+class Storing:
+    """Holds the whole sequence until `close`, so that its tail cannot evict its head: the overflow goes lower."""
+
+    def __init__(self, placement: Placement, offer: Offer, retention: Retention) -> None:
+        self._placement, self._index = placement, placement.index
+        self._prefix = offer.prefix
+        self._held: set[int] = set()
+        self._normal: list[int] = []
+        self._passing: list[Piece] = []
+        self._remaining = [0, 0]  # Bytes still to place, NORMAL and LOW.
+        self._now = placement.stamp()
+        self.stored = self.dropped = 0
+        todo = self._choose(offer, retention)
+        self._todo = deque(sorted(todo, key=lambda piece: (self._index.low[piece.block], piece)))
+        self._sizes = {p.block: (self._index.low[p.block], self._index.kind[p.block].nbytes) for p in todo}
+        for low, nbytes in self._sizes.values():
+            self._remaining[low] += nbytes
+
+    def _present(self, key: bytes) -> bool:
+        return key in self._index.blocks and self._placement.present(self._index.blocks[key])
+
+    def _reachable(self, offer: Offer) -> int:
+        """The tokens up to the first block of full attention that is neither stored nor offered."""
+        tokens = offer.prefix.whole_tokens
+        for chain, numbers in zip(offer.prefix.chains, offer.numbers, strict=True):
+            if chain.kind.chained:
+                missing = (n for n, key in enumerate(chain.keys) if n not in numbers and not self._present(key))
+                tokens = min(tokens, next(missing, len(chain.keys)) * chain.group.block_tokens)
+        return tokens - tokens % offer.prefix.step
+
+    def _retained_points(self, offer: Offer, retention: Retention, tokens: int) -> set[int]:
+        prefix, anchor = offer.prefix, offer.prefix.anchor
+        points = [prefix.tokens if offer.prompt_tokens is None else offer.prompt_tokens]
+        if retention.interval:
+            points += range(0, prefix.tokens + 1, max(retention.interval, prefix.step))
+        shared = leading(anchor, self._present)
+        if 0 < shared < len(anchor.keys):
+            own = self._index.blocks.get(anchor.keys[shared], NO_BLOCK)
+            if self._index.forks(self._index.blocks[anchor.keys[shared - 1]], own):
+                points.append(shared * anchor.group.block_tokens)
+        return {point - point % prefix.step for point in points if point < tokens + prefix.step}
+
+    def _choose(self, offer: Offer, retention: Retention) -> list[Piece]:
+        prefix, blocks = offer.prefix, self._index.blocks
+        tokens = self._reachable(offer)
+        points = self._retained_points(offer, retention, tokens)
+        todo = []
+        for position, chain in sorted(enumerate(prefix.chains), key=lambda item: not item[1].kind.chained):
+            size, chained = chain.group.block_tokens, chain.kind.chained
+            retained = set() if chained else {number for point in points for number in chain.needed(point)}
+            block = NO_BLOCK
+            for number, key in enumerate(chain.keys[: tokens // size]):
+                end, offered = (number + 1) * size, number in offer.numbers[position]
+                keep = chained or number in retained or (offered and retention.interval is None)
+                if not ((offered and (keep or retention.keep_rest)) or (keep and self._present(key))):
+                    continue
+                parent = block if chained else blocks[prefix.anchor.keys[end // prefix.anchor.group.block_tokens - 1]]
+                block = blocks.get(key) or self._index.add(key, chain.kind, end, parent)
+                if self._take(block, low=offer.low or not keep):
+                    todo.append(Piece(end, position, number, block))
+        return todo
+
+    def _take(self, block: int, low: bool) -> bool:
+        """Joins a block to this put, and says whether it needs its bytes."""
+        placement, index = self._placement, self._index
+        absent = not placement.present(block)
+        if absent or not low:
+            index.low[block] = low and not placement.pinned(block)
+            index.used_at[block] = self._now
+        if absent or not low or index.kind[block].chained:
+            placement.hold(block)
+            self._held.add(block)
+        if not low:
+            self._normal.append(block)
+        placement.backlog.note_put(block)
+        return absent
+
+    def begin(self, max_bytes: int) -> list[tuple[Piece, Move]]:
+        """The next copies from the caller. None at all means that it is `done`, or must wait for a move to end."""
+        placement, index = self._placement, self._index
+        self._check_passing()
+        batch: list[tuple[Piece, Move]] = []
+        while self._todo and max_bytes > 0:
+            piece = self._todo[0]
+            low, nbytes = self._sizes[piece.block]
+            room: Tier | NoRoom | None = None
+            if index.key[piece.block] and not placement.present(piece.block):
+                targets = placement.tiers.taking(placement.tiers.memory)
+                room = placement.admit(piece.block, targets, ahead=min(self._remaining[low], max_bytes))
+            if room is NoRoom.YET or (room is NoRoom.AT_ALL and batch):
+                break
+            self._todo.popleft()
+            self._remaining[low] -= nbytes
+            if isinstance(room, Tier):
+                batch.append((piece, placement.begin(piece.block, None, room)))
+                max_bytes -= nbytes
+                self._started(piece, room)
+            elif room is NoRoom.AT_ALL:
+                self.dropped += 1
+                self._cut(piece)
+        return batch
+
+    def _started(self, piece: Piece, tier: Tier) -> None:
+        self.stored += 1
+        if tier.bit == TRANSIT:
+            self._passing.append(piece)
+        elif self._index.low[piece.block] and not self._index.kind[piece.block].chained:
+            # First in, first out holds within one put too: its later windows may push out its earlier ones.
+            self._held.remove(piece.block)
+            self._placement.release(piece.block)
+
+    def _check_passing(self) -> None:
+        """Forgets the blocks that have left transit, and stops at one that the disk did not take."""
+        transit, passing = self._placement.tiers.transit, self._passing
+        self._passing = [piece for piece in passing if transit and transit.size[piece.block]]
+        for piece in passing:
+            if not self._placement.present(piece.block) and piece not in self._passing:
+                self.stored -= 1
+                self.dropped += 1
+                self._cut(piece)
+
+    def _cut(self, lost: Piece) -> None:
+        """Drops what is useless without a block that could not be stored."""
+        if self._index.kind[lost.block].chained:
+            kept = deque(piece for piece in self._todo if piece.end < lost.end)
+            self.dropped += len(self._todo) - len(kept)
+            self._todo = kept
+            self._remaining = [0, 0]
+
+    @property
+    def done(self) -> bool:
+        return not self._todo and not self._passing
+
+    def close(self) -> int:
+        """Lets go of the sequence, and returns how many of its tokens would now hit."""
+        self.dropped += len(self._todo)
+        self._placement.touch(self._normal)
+        for block in reversed(self._index.tail_first(self._held)):
+            self._placement.release(block)
+        return match(self._prefix, self._present)

@@ -1,0 +1,126 @@
+"""Lossless compression of a block of floats."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+
+from tierkv.disk import planes
+from tierkv.disk.planes import Bytes
+
+# Below this many tokens, a channel's typical exponent costs more to store than it saves.
+_TOKENS_FOR_TYPICAL = 16
+
+
+class Method(IntEnum):
+    RAW = 0
+    PLANES = 1
+
+
+class Geometry(NamedTuple):
+    """A block as `[rows, tokens, width]` items."""
+
+    rows: int
+    tokens: int
+    width: int
+    item_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self)
+
+    @property
+    def items(self) -> int:
+        return self.rows * self.tokens * self.width
+
+    @property
+    def pairs(self) -> int:
+        return (self.items + 1) // 2
+
+    @property
+    def typical_rows(self) -> int:
+        return self.rows if self.tokens >= _TOKENS_FOR_TYPICAL else 0
+
+
+class _Planes:
+    """Scratch memory for one block of 16- or 32-bit floats. `coded` is what goes through zstd."""
+
+    def __init__(self, shape: Geometry) -> None:
+        self.shape = shape
+        self.coded: Bytes = np.empty(2 * shape.pairs + shape.typical_rows * shape.width, np.uint8)
+        self.nibbles = self.coded[: shape.pairs], self.coded[shape.pairs : 2 * shape.pairs]
+        self.typical = self.coded[2 * shape.pairs :].reshape(shape.typical_rows, shape.width)
+        self.pairs = np.zeros(shape.pairs, np.uint16)
+        self.high = self.pairs.view(np.uint8)[: shape.items].reshape(shape[:3])
+        self.low: Bytes = np.empty(shape[:3], np.uint8)
+
+
+class Codec:
+    """For one thread at a time. It keeps about one and a half blocks of scratch memory."""
+
+    def __init__(self) -> None:
+        # The smallest match finder there is: nearly all that is earned comes from the Huffman stage.
+        parameters = zstandard.ZstdCompressionParameters(
+            strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6, search_log=1, min_match=7
+        )
+        self._compressor = zstandard.ZstdCompressor(compression_params=parameters)
+        self._decompressor = zstandard.ZstdDecompressor()
+        self._scratch: _Planes | None = None
+
+    def _planes(self, shape: Geometry) -> _Planes:
+        if self._scratch is None or self._scratch.shape != shape:
+            self._scratch = _Planes(shape)
+        return self._scratch
+
+    def encode(self, block: Bytes, shape: Geometry) -> tuple[Method, list[Bytes]]:
+        """The parts of the payload. They are valid until the next call, and while `block` is unchanged."""
+        coded, plain = block, []
+        if shape.item_bytes > 1:
+            scratch, words = self._planes(shape), block.view(np.uint16)
+            coded, plain = scratch.coded, [scratch.low.reshape(-1)]
+            if shape.item_bytes == 4:
+                plain.append(words[0::2].copy().view(np.uint8))
+                words = words[1::2].copy()
+            planes.split(words.reshape(shape[:3]), scratch.high, scratch.low, scratch.typical)
+            planes.fold(scratch.pairs, *scratch.nibbles)
+        parts = [*plain, np.frombuffer(self._compressor.compress(coded.data), np.uint8)]
+        if sum(part.size for part in parts) >= block.size:
+            return Method.RAW, [block]
+        return Method.PLANES, parts
+
+    def decode(self, method: Method, payload: Bytes, shape: Geometry, out: Bytes) -> None:
+        """Raises ValueError if the payload is not a block of this shape."""
+        if method is Method.RAW:
+            if payload.size != out.size:
+                raise ValueError(f"the payload has {payload.size} bytes, not {out.size}")
+            out[:] = payload
+        elif shape.item_bytes == 1:
+            self._decompress(payload, out)
+        else:
+            scratch, words = self._planes(shape), out.view(np.uint16)
+            self._decompress(payload[shape.nbytes - shape.items :], scratch.coded)
+            planes.unfold(scratch.pairs, *scratch.nibbles)
+            upper = words if shape.item_bytes == 2 else np.empty(shape.items, np.uint16)
+            low = payload[: shape.items].reshape(shape[:3])
+            planes.join(upper.reshape(shape[:3]), scratch.high, low, scratch.typical)
+            if shape.item_bytes == 4:
+                words[1::2] = upper
+                words[0::2] = payload[shape.items : 3 * shape.items].view(np.uint16)
+
+    def _decompress(self, frame: Bytes, out: Bytes) -> None:
+        try:
+            whole = zstandard.frame_content_size(frame.data) == out.size
+            if not whole or self._decompressor.stream_reader(frame.data).readinto(out.data) != out.size:
+                raise ValueError("the compressed plane has the wrong length")
+        except zstandard.ZstdError as error:
+            raise ValueError(str(error)) from None
+
+
+def warm_up() -> None:
+    """Loads or compiles the loops now, so that no request waits for them."""
+    shape, codec = Geometry(1, 64, 64, 2), Codec()
+    block = np.zeros(shape.nbytes, np.uint8)
+    method, parts = codec.encode(block, shape)
+    codec.decode(method, np.concatenate(parts), shape, block)

@@ -1,0 +1,109 @@
+"""One LMDB file, opened only after its structure has been checked.
+
+LMDB trusts its pages. Mapping a truncated or garbled file can kill the process, so the check reads it with plain
+reads first.
+"""
+
+import contextlib
+import mmap
+import os
+from pathlib import Path
+
+import lmdb
+import lmdb.verify
+
+from tierkv.disk.record import DamageError
+
+PAGE_BYTES = mmap.PAGESIZE
+MAX_READERS = 126
+LOCK_FILE_BYTES = 16384
+
+# Errors that say the file is bad, not that the disk is full or failing.
+CORRUPTION = (
+    DamageError,
+    lmdb.CorruptedError,
+    lmdb.PageNotFoundError,
+    lmdb.PanicError,
+    lmdb.InvalidError,
+    lmdb.IncompatibleError,
+    lmdb.CursorFullError,
+    lmdb.PageFullError,
+    lmdb.VersionMismatchError,
+)
+
+
+def check_structure(path: Path) -> None:
+    try:
+        problems = lmdb.verify.verify(str(path), subdir=False)
+    except OSError:
+        raise
+    except Exception as error:  # The checker itself can trip over a page that is garbled enough.
+        raise DamageError(str(error)) from None
+    if problems:
+        raise DamageError(problems[0])
+
+
+def remove(path: Path) -> None:
+    for name in (path, Path(f"{path}-lock")):
+        name.unlink(missing_ok=True)
+
+
+class Database:
+    """The file never grows past `max_bytes`. With `max_bytes` None it is opened only to be read."""
+
+    def __init__(self, path: Path, max_bytes: int | None, live: bool = False) -> None:
+        """`live` says that another process has checked the file and is writing to it."""
+        self.path = path
+        if not live and path.exists() and (path.stat().st_size or max_bytes is None):
+            check_structure(path)
+        if max_bytes is None:
+            self.env = lmdb.open(str(path), subdir=False, readonly=True, lock=live, max_dbs=2)
+        else:
+            self.env = self._open_to_write(max_bytes)
+        self._file = open(path, "rb")  # noqa: SIM115 (closed in close)
+        self._length = 0
+        self.check_file()
+
+    def _open_to_write(self, max_bytes: int) -> lmdb.Environment:
+        # LMDB maps its lock file, and a page of it with no room on the disk would be a SIGBUS. Give it room first.
+        lock = os.open(f"{self.path}-lock", os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            os.posix_fallocate(lock, 0, LOCK_FILE_BYTES // 2)
+        finally:
+            os.close(lock)
+        return lmdb.open(
+            str(self.path),
+            subdir=False,
+            map_size=max_bytes - max_bytes % PAGE_BYTES,
+            mode=0o600,
+            max_dbs=2,
+            max_readers=MAX_READERS,
+            sync=False,
+            lib_version=0,
+        )
+
+    def check_file(self) -> None:
+        """Raises if the file was cut or deleted while open. Reading the map of a cut file would be fatal."""
+        length = self._length
+        status = os.fstat(self._file.fileno())
+        if status.st_size < length or not status.st_nlink:
+            raise DamageError(f"{self.path.name} was cut short or deleted while in use")
+        self._length = max(self._length, status.st_size)
+
+    def nudge(self) -> None:
+        """LMDB reuses the pages that a transaction freed only two transactions later. This is the one between."""
+        with self.env.begin(write=True) as txn:
+            txn.put(b"nudge", b"")
+            txn.delete(b"nudge")
+
+    def sync(self) -> None:
+        self.env.sync(True)
+
+    def close(self) -> None:
+        with contextlib.suppress(lmdb.Error):
+            self.env.close()
+        self._file.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()

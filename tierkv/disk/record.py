@@ -1,0 +1,94 @@
+"""The bytes of a record, which holds a block, and of its entry, which says what the block is."""
+
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+from xxhash import xxh3_64_digest, xxh3_128_digest
+
+from tierkv.disk.codec import Codec, Geometry, Method
+from tierkv.disk.planes import Bytes
+from tierkv.keys import KEY_BYTES, Kind
+from tierkv.layout import MAX_BLOCK_BYTES
+
+VERSION = 1
+_CHECKSUM_BYTES = 16
+_HEADER = struct.Struct("<16sBBBx16sIII")
+_ENTRY = struct.Struct("<B16s16sIIId??B")
+_NO_PARENT = bytes(KEY_BYTES)
+
+HEADER_BYTES = _HEADER.size
+
+
+class DamageError(Exception):
+    """What was read is not what was written."""
+
+
+def pack_record(codec: Codec, key: bytes, block: Bytes, shape: Geometry) -> Bytes:
+    method, parts = codec.encode(block, shape)
+    header = _HEADER.pack(b"", VERSION, method, shape.item_bytes, key, shape.rows, shape.tokens, shape.width)
+    record: Bytes = np.concatenate([np.frombuffer(header, np.uint8), *parts])
+    record.data[:_CHECKSUM_BYTES] = xxh3_128_digest(record.data[_CHECKSUM_BYTES:])
+    return record
+
+
+def unpack_record(codec: Codec, key: bytes, record: Bytes, out: Bytes) -> None:
+    """Fills `out` with the block, or raises DamageError."""
+    if record.size < _HEADER.size:
+        raise DamageError("it is missing or cut short")
+    checksum, version, method, item_bytes, found, rows, tokens, width = _HEADER.unpack_from(record.data)
+    if checksum != xxh3_128_digest(record.data[_CHECKSUM_BYTES:]):
+        raise DamageError("its checksum is wrong")
+    shape = Geometry(rows, tokens, width, item_bytes)
+    if version != VERSION or found != key or shape.nbytes != out.size or item_bytes not in (1, 2, 4):
+        raise DamageError("it is not the record of this block")
+    try:
+        codec.decode(Method(method), record[_HEADER.size :], shape, out)
+    except ValueError as error:
+        raise DamageError(f"it does not decode: {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """All that the directory needs of a block without reading it. `used_at` is on the wall clock."""
+
+    key: bytes
+    parent: bytes
+    kind: Kind
+    end: int
+    low: bool
+    used_at: float
+    record_bytes: int
+
+
+def seal(name: bytes, body: bytes) -> bytes:
+    """A small value with a checksum that covers its LMDB key too."""
+    return xxh3_64_digest(name + body) + body
+
+
+def unseal(name: bytes, value: bytes) -> bytes:
+    if len(value) <= 8 or value[:8] != xxh3_64_digest(name + value[8:]):
+        raise DamageError("its checksum is wrong")
+    return value[8:]
+
+
+def pack_entry(entry: Entry) -> bytes:
+    kind = entry.kind
+    model, tenant = (name.encode(errors="surrogatepass") for name in (kind.model, kind.tenant))
+    fixed = (VERSION, entry.key, entry.parent, entry.end, kind.nbytes, entry.record_bytes, entry.used_at)
+    return _ENTRY.pack(*fixed, entry.low, kind.chained, len(model)) + model + tenant
+
+
+def unpack_entry(body: bytes, kinds: dict[tuple[bytes, int], Kind]) -> Entry:
+    """`kinds` lets the entries of one scan share their `Kind`."""
+    try:
+        version, key, parent, end, nbytes, record_bytes, used_at, low, chained, cut = _ENTRY.unpack_from(body)
+        if version != VERSION or not 0 < nbytes <= MAX_BLOCK_BYTES or record_bytes > nbytes + HEADER_BYTES:
+            raise DamageError("it is not an entry of this format")
+        if (kind := kinds.get(shared := (body[_ENTRY.size - 2 :], nbytes))) is None:
+            names = body[_ENTRY.size :]
+            model, tenant = (name.decode(errors="surrogatepass") for name in (names[:cut], names[cut:]))
+            kind = kinds[shared] = Kind(model, tenant, nbytes, chained)
+    except (struct.error, UnicodeError) as error:
+        raise DamageError(str(error)) from None
+    return Entry(key, b"" if parent == _NO_PARENT else parent, kind, end, low, used_at, record_bytes)

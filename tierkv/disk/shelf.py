@@ -1,0 +1,195 @@
+"""The records of a folder, over its several files. An address names a file and a serial in it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import lmdb
+import numpy as np
+
+from tierkv.disk import database
+from tierkv.disk.budget import Budget
+from tierkv.disk.folder import Folder
+from tierkv.disk.planes import Bytes
+from tierkv.disk.record import HEADER_BYTES, DamageError, Entry
+from tierkv.disk.shard import Shard, footprint
+
+_log = logging.getLogger("tierkv")
+_SERIAL_BITS = 44
+_SERIAL_MASK = 2**_SERIAL_BITS - 1
+_BATCH = 512
+
+_Item = TypeVar("_Item")
+
+
+def _shard_of(address: int) -> int:
+    return address >> _SERIAL_BITS
+
+
+class NoSpaceError(Exception):
+    """The file is within its share, but its free pages are too scattered. Removing more records cures it."""
+
+
+class Shelf:
+    """Any thread may `read`. All else is for one thread, which collects `lost` after each change."""
+
+    def __init__(self, folder: Folder, budget: Budget) -> None:
+        self._folder = folder
+        self.budget = budget
+        self._shards: dict[int, Shard] = {}
+        self._retired: set[int] = set()  # Files that the present cap has no place for.
+        self._unsynced: set[int] = set()
+        self._current = self._last_number = 0
+        self.lost: list[int] = []  # Files given up as damaged.
+        self.damaged_entries = 0
+
+    def scan(self) -> Iterator[tuple[int, Entry]]:
+        """Opens the files and yields each record's address and entry."""
+        for number in self._folder.shard_numbers():
+            self._last_number = number
+            path = self._folder.shard_path(number)
+            size = path.stat().st_size
+            retired = size > self.budget.shard_bytes or len(self._shards) - len(self._retired) >= self.budget.shards
+            try:
+                limit = size + 4096 * database.PAGE_BYTES if retired else self.budget.shard_bytes
+                shard = self._shards[number] = Shard(path, limit)
+                found = list(shard.scan())
+            except database.CORRUPTION as error:
+                self._lose(number, error)
+                continue
+            if retired:
+                self._retired.add(number)
+            shard.last_serial = max((serial for serial, entry in found if entry), default=0)
+            shard.used = sum(footprint(entry.record_bytes, entry.kind) for _, entry in found if entry)
+            if damaged := [serial for serial, entry in found if not entry]:
+                _log.warning("%s has %d damaged entries. Their blocks are dropped.", path, len(damaged))
+                self.damaged_entries += len(damaged)
+                self._change(number, Shard.remove, damaged)
+            if number in self._shards:
+                yield from ((number << _SERIAL_BITS | serial, entry) for serial, entry in found if entry)
+
+    def read(self, address: int, scratch: Bytes) -> Bytes:
+        if not (shard := self._shards.get(_shard_of(address))):
+            raise DamageError("its file was lost")
+        return shard.read(address & _SERIAL_MASK, scratch)
+
+    def add(self, records: Sequence[tuple[Entry, Bytes]]) -> list[int]:
+        """Writes all or none, and returns their addresses."""
+        size = sum(footprint(entry.record_bytes, entry.kind) for entry, _ in records)
+        number = self._choose(size)
+        shard = self._shards[number]
+        self._unsynced.add(number)
+        try:
+            try:
+                serials = shard.add(records)
+            except lmdb.MapFullError:
+                shard.database.nudge()
+                serials = shard.add(records)
+        except lmdb.MapFullError:
+            self._current = 0
+            raise NoSpaceError from None
+        except database.CORRUPTION as error:
+            self._lose(number, error)
+            raise NoSpaceError from None
+        shard.used += size
+        return [number << _SERIAL_BITS | serial for serial in serials]
+
+    def _choose(self, size: int) -> int:
+        """Stays with one file while it has room: the loss of a file then costs some sequences, not a bit of each."""
+        usable = {number: shard.used for number, shard in self._shards.items() if number not in self._retired}
+        if self._current in usable and usable[self._current] + size <= self.budget.shard_fill:
+            return self._current
+        self._current = min(usable, key=usable.__getitem__, default=0)
+        if len(usable) < self.budget.shards and (not usable or usable[self._current] + size > self.budget.shard_fill):
+            number = self._last_number + 1
+            try:
+                self._shards[number] = Shard(self._folder.shard_path(number), self.budget.shard_bytes)
+            except Exception:
+                database.remove(self._folder.shard_path(number))
+                raise
+            self._current = self._last_number = number
+        return self._current
+
+    def remove(self, records: list[tuple[int, int]]) -> None:
+        """Takes (address, footprint) pairs off the list as it removes them, so a failure leaves the rest there."""
+        records.sort(reverse=True)
+        while records:
+            number = _shard_of(records[-1][0])
+            batch = [record for record in records[-_BATCH:] if _shard_of(record[0]) == number]
+            self._change(number, Shard.remove, [address & _SERIAL_MASK for address, _ in batch])
+            if shard := self._shards.get(number):
+                shard.used -= sum(size for _, size in batch)
+            del records[-len(batch) :]
+
+    def mark_used(self, uses: Sequence[tuple[int, bool, float]]) -> None:
+        """Takes (address, low, time of use)."""
+        by_shard = defaultdict(list)
+        for address, low, used_at in sorted(uses):
+            by_shard[_shard_of(address)].append((address & _SERIAL_MASK, low, used_at))
+        for number, items in by_shard.items():
+            for start in range(0, len(items), _BATCH):
+                self._change(number, Shard.mark_used, items[start : start + _BATCH])
+
+    def _change(self, number: int, change: Callable[[Shard, list[_Item]], Any], items: list[_Item]) -> None:
+        """Even a removal needs free pages in LMDB, so a batch that finds none is halved."""
+        if not (shard := self._shards.get(number)):
+            return
+        self._unsynced.add(number)
+        try:
+            change(shard, items)
+        except lmdb.MapFullError as error:
+            if len(items) > 1:
+                self._change(number, change, items[: len(items) // 2])
+                self._change(number, change, items[len(items) // 2 :])
+            elif change is Shard.remove:
+                self._lose(number, error)
+        except database.CORRUPTION as error:
+            self._lose(number, error)
+
+    def _lose(self, number: int, error: Exception) -> None:
+        path = self._folder.shard_path(number)
+        _log.warning("%s is damaged (%s). Its blocks are dropped.", path, error)
+        # Not closed: a reader may still be in its map, which goes with the last reference.
+        self._shards.pop(number, None)
+        self.lost.append(number)
+        database.remove(path)
+
+    def is_lost(self, address: int) -> bool:
+        return _shard_of(address) in self.lost
+
+    @property
+    def needs_repacking(self) -> bool:
+        return bool(self._retired)
+
+    def repack(self) -> Iterator[tuple[int, int]]:
+        """Empties and deletes the retired files. Yields each old address with its new one, or with 0."""
+        for number in sorted(self._retired):
+            if shard := self._shards.get(number):
+                for serial, entry in list(shard.scan()):
+                    address = number << _SERIAL_BITS | serial
+                    if entry:
+                        try:
+                            record = shard.read(serial, np.empty(entry.kind.nbytes + HEADER_BYTES, np.uint8))
+                            yield address, self.add([(entry, record)])[0]
+                        except (NoSpaceError, OSError, lmdb.Error, DamageError):
+                            yield address, 0
+                self._shards.pop(number).database.close()
+                database.remove(self._folder.shard_path(number))
+        self._retired.clear()
+
+    def check_files(self) -> None:
+        for number, shard in list(self._shards.items()):
+            try:
+                shard.database.check_file()
+            except DamageError as error:
+                self._lose(number, error)
+
+    def sync(self) -> None:
+        for number in self._unsynced & self._shards.keys():
+            self._shards[number].database.sync()
+        self._unsynced.clear()
+
+    def close(self) -> None:
+        while self._shards:
+            self._shards.popitem()[1].database.close()

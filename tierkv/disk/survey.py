@@ -1,0 +1,104 @@
+"""Looks at a cache folder from outside, and changes nothing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import lmdb
+import numpy as np
+
+from tierkv.disk.database import Database
+from tierkv.disk.folder import Folder
+from tierkv.disk.pinfile import read_pins
+from tierkv.disk.record import HEADER_BYTES, DamageError, Entry, unpack_record
+from tierkv.disk.shard import Shard
+from tierkv.disk.workers import Bench
+from tierkv.errors import FolderError
+
+
+@dataclass
+class Holding:
+    """The blocks of one model and tenant."""
+
+    model: str
+    tenant: str
+    blocks: int = 0
+    low_blocks: int = 0
+    raw_bytes: int = 0
+    stored_bytes: int = 0
+    last_used: float = 0
+
+
+@dataclass
+class Survey:
+    path: str
+    in_use: bool
+    cap_bytes: int | None
+    file_bytes: int
+    pins: int = 0
+    holdings: list[Holding] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def survey(path: str | os.PathLike[str], read_records: bool) -> Survey:
+    """Reads every entry and pin. With `read_records` it also checks and decodes every block."""
+    with closing(Folder(path, owner=False)) as folder:
+        if folder.in_use and read_records:
+            raise folder.in_use_error()
+        result = Survey(str(folder.path), folder.in_use, folder.recorded_cap, folder.file_bytes())
+        holdings: dict[tuple[str, str], Holding] = {}
+
+        def visit_shard(file: Path) -> None:
+            for entry in _sound_entries(file, result, read_records):
+                scope = entry.kind.model, entry.kind.tenant
+                _count(holdings.setdefault(scope, Holding(*scope)), entry)
+
+        def visit_pins(file: Path) -> None:
+            with closing(Database(file, None, live=result.in_use)) as database:
+                records, damaged = read_pins(database)
+            result.pins = len(records)
+            result.problems += [f"{file.name}: pin {name!r} is damaged" for name in damaged]
+
+        for number in folder.shard_numbers():
+            _visit(folder.shard_path(number), visit_shard, result)
+        if folder.pins_path.exists():
+            _visit(folder.pins_path, visit_pins, result)
+    result.holdings = sorted(holdings.values(), key=lambda holding: -holding.stored_bytes)
+    return result
+
+
+def _visit(file: Path, visit: Callable[[Path], None], result: Survey) -> None:
+    try:
+        visit(file)
+    except lmdb.NotFoundError:
+        pass  # Its owner was killed before it had made its tables.
+    except (DamageError, lmdb.Error) as error:
+        result.problems.append(f"{file.name}: the file is damaged: {error}")
+    except OSError as error:
+        raise FolderError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _sound_entries(file: Path, result: Survey, read_records: bool) -> Iterator[Entry]:
+    shard, bench = Shard(file, None, live=result.in_use), Bench()
+    with closing(shard.database):
+        for serial, entry in list(shard.scan()):
+            try:
+                if entry is None:
+                    raise DamageError("its entry is unreadable")
+                if read_records:
+                    record = shard.read(serial, bench.scratch(entry.kind.nbytes + HEADER_BYTES))
+                    unpack_record(bench.codec, entry.key, record, np.empty(entry.kind.nbytes, np.uint8))
+            except DamageError as error:
+                result.problems.append(f"{file.name}: record {serial} is damaged: {error}")
+            else:
+                yield entry
+
+
+def _count(holding: Holding, entry: Entry) -> None:
+    holding.blocks += 1
+    holding.low_blocks += entry.low
+    holding.raw_bytes += entry.kind.nbytes
+    holding.stored_bytes += entry.record_bytes
+    holding.last_used = max(holding.last_used, entry.used_at)

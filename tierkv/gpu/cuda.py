@@ -1,0 +1,61 @@
+"""The real device. This is the only file that imports cupy."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import cast
+
+import torch
+
+from tierkv.errors import ConfigError, DeviceError
+from tierkv.gpu.device import Runtime
+
+
+def load_runtime() -> Runtime:
+    try:
+        from cupy.cuda import runtime
+    except ImportError as error:
+        raise DeviceError(
+            f"The GPU path needs cupy ({error}). Install the cuda extra, or cupy-cuda12x on CUDA 12."
+        ) from None
+    return cast(Runtime, runtime)
+
+
+class CudaDevice:
+    def __init__(self, name: str) -> None:
+        try:
+            device = torch.device(name)
+        except RuntimeError:
+            device = None
+        if device is None or device.type != "cuda":
+            raise ConfigError(f"device={name!r} is not a CUDA device. Give one such as 'cuda:0', or leave it out.")
+        if not torch.cuda.is_available():
+            raise DeviceError(
+                f"A GPU was asked for, but torch {torch.__version__} finds no CUDA device. "
+                "Set gpu=0 and no device to use host memory and disk alone."
+            )
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        if self._index >= torch.cuda.device_count():
+            raise DeviceError(f"There is no {name}: torch finds {torch.cuda.device_count()} CUDA devices.")
+        self._device = torch.device("cuda", self._index)
+        self.runtime = load_runtime()
+
+    def current(self) -> AbstractContextManager[object]:
+        return cast(AbstractContextManager[object], torch.cuda.device(self._index))
+
+    def capturing(self) -> bool:
+        with self.current():
+            return torch.cuda.is_current_stream_capturing()
+
+    def compute_stream(self) -> int:
+        return int(torch.cuda.current_stream(self._index).cuda_stream)
+
+    def empty(self, nbytes: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self._device
+
+    def compute(self, operation: Callable[[], object], blocking: bool) -> None:
+        # Torch queues its own operations, and itself waits for a copy to or from pageable memory.
+        operation()

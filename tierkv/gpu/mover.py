@@ -1,0 +1,192 @@
+"""DMA between the device and the host arena, on a stream per direction.
+
+Every call here is made from a thread of the engine's, never from one of ours: an event query from another thread
+can break the capture of a CUDA graph. The caller serialises the calls.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tierkv.errors import DeviceError
+from tierkv.gpu import device as cuda
+from tierkv.gpu.device import Device
+from tierkv.spans import Spans
+
+_log = logging.getLogger("tierkv")
+POLL_SECONDS = 0.0001
+
+
+class Run(NamedTuple):
+    """Bytes to copy, by their offsets in a device tensor and in the host arena."""
+
+    device: int
+    host: int
+    nbytes: int
+
+
+def pair(device: Spans, host: Spans) -> Iterator[Run]:
+    """The runs that copy one block between its spans on each side."""
+    spans, (at, left) = iter(host), (0, 0)
+    for offset, nbytes in device:
+        while nbytes:
+            if not left:
+                at, left = next(spans)
+            size = min(nbytes, left)
+            yield Run(offset, at, size)
+            offset, nbytes, at, left = offset + size, nbytes - size, at + size, left - size
+
+
+def merge(runs: Iterable[Run]) -> list[Run]:
+    merged: list[Run] = []
+    for run in sorted(runs):
+        if merged and (last := merged[-1]).device + last.nbytes == run.device and last.host + last.nbytes == run.host:
+            merged[-1] = Run(last.device, last.host, last.nbytes + run.nbytes)
+        else:
+            merged.append(run)
+    return merged
+
+
+@dataclass(eq=False)
+class Job:
+    """Work on one stream. It has `ended` only when none of it can still run, even if it has `failed`."""
+
+    stream: int
+    keep: object = None  # Tensors that torch must not hand out again before the end.
+    event: int | None = None
+    failed: bool = False
+    ended: bool = False
+
+
+class Mover:
+    def __init__(self, device: Device, host: torch.Tensor) -> None:
+        self.device = device
+        self.broken = False  # An error was reported for queued work. CUDA does not recover from those.
+        self._cuda = device.runtime
+        self._host = host
+        self._jobs: list[Job] = []
+        self._events: list[int] = []
+        self._streams: list[int] = []
+        self._registered = False
+        try:
+            with device.current():
+                for _ in range(2):
+                    self._streams.append(self._cuda.streamCreateWithFlags(cuda.STREAM_NON_BLOCKING))
+                self._cuda.hostRegister(host.data_ptr(), host.numel(), cuda.HOST_REGISTER_PORTABLE)
+                self._registered = True
+        except RuntimeError as error:
+            self.close(0)
+            raise DeviceError(f"Cannot page-lock {host.numel():,} bytes of host memory: {error}") from error
+        self._down, self._up = self._streams
+
+    def to_host(self, memory: torch.Tensor, runs: Iterable[Run]) -> Job:
+        return self._copy(Job(self._down, memory), memory, runs, cuda.DEVICE_TO_HOST)
+
+    def to_device(self, memory: torch.Tensor, runs: Iterable[Run]) -> Job:
+        return self._copy(Job(self._up, memory), memory, runs, cuda.HOST_TO_DEVICE)
+
+    def fence(self, keep: object = None) -> Job:
+        """A job that ends when all that is now queued on the compute stream has run."""
+        with self.device.current():
+            return self._mark_end(Job(self.device.compute_stream(), keep))
+
+    def _copy(self, job: Job, memory: torch.Tensor, runs: Iterable[Run], kind: int) -> Job:
+        with self.device.current():
+            with self._failing(job):
+                # Loads wait too: a write that is still queued for this memory would land on top of them.
+                self._wait_for_compute(job.stream)
+                for run in merge(runs):
+                    ends = memory.data_ptr() + run.device, self._host.data_ptr() + run.host
+                    target, source = ends if kind == cuda.HOST_TO_DEVICE else ends[::-1]
+                    self._cuda.memcpyAsync(target, source, run.nbytes, kind, job.stream)
+            return self._mark_end(job)
+
+    def _wait_for_compute(self, stream: int) -> None:
+        event = self._record(self.device.compute_stream())
+        # The wait is for the record as it stands now, so the event is free to be recorded again.
+        self._events.append(event)
+        self._cuda.streamWaitEvent(stream, event)
+
+    def _record(self, stream: int) -> int:
+        if not self._events:
+            self._events.append(self._cuda.eventCreateWithFlags(cuda.EVENT_DISABLE_TIMING))
+        self._cuda.eventRecord(self._events[-1], stream)
+        return self._events.pop()
+
+    def _mark_end(self, job: Job) -> Job:
+        with self._failing(job):
+            job.event = self._record(job.stream)
+        self._jobs.append(job)
+        return job
+
+    @contextlib.contextmanager
+    def _failing(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            _log.warning("A CUDA call failed, and its blocks count as misses: %s", error)
+            job.failed = True
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def poll(self) -> list[Job]:
+        """The jobs that have ended since the last call."""
+        ended, running = [], set()
+        with self.device.current():
+            for job in self._jobs:
+                if job.stream in running:
+                    continue
+                status = self._cuda.streamQuery(job.stream) if job.event is None else self._cuda.eventQuery(job.event)
+                if status == cuda.NOT_READY:
+                    running.add(job.stream)
+                    continue
+                if status != cuda.SUCCESS:
+                    _log.warning("The CUDA device reports error %d. The GPU tier is given up.", status)
+                    job.failed = self.broken = True
+                if job.event is not None:
+                    self._events.append(job.event)
+                job.ended, job.keep = True, None
+                ended.append(job)
+        self._jobs = [job for job in self._jobs if not job.ended]
+        return ended
+
+    def drain(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while self._jobs and (self.poll() or time.monotonic() < deadline):
+            time.sleep(POLL_SECONDS)
+        return not self._jobs
+
+    def check_round_trip(self, timeout: float) -> None:
+        """Sends a pattern up, changes it on the compute stream, and brings it down. Uses the start of the arena."""
+        host = self._host[: 2**20]
+        sent = (torch.arange(host.numel(), device="cpu") % 251).to(torch.uint8)
+        host.copy_(sent)
+        memory, runs = self.device.empty(host.numel()), [Run(0, 0, host.numel())]
+        jobs = [self.to_device(memory, runs)]
+        if self.drain(timeout):
+            host.zero_()
+            self.device.compute(memory.bitwise_not_, blocking=False)
+            jobs.append(self.to_host(memory, runs))
+        if not self.drain(timeout) or any(job.failed for job in jobs) or not torch.equal(host, ~sent):
+            raise DeviceError("Bytes sent to the CUDA device and back did not return intact, so it is not used.")
+
+    def close(self, timeout: float) -> bool:
+        """Drains, then unregisters. If it returns False copies may still run, and the memory must stay mapped."""
+        if not self.drain(timeout):
+            return False
+        with self.device.current(), contextlib.suppress(RuntimeError):
+            if self._registered:
+                self._registered = False
+                self._cuda.hostUnregister(self._host.data_ptr())
+            while self._events:
+                self._cuda.eventDestroy(self._events.pop())
+            while self._streams:
+                self._cuda.streamDestroy(self._streams.pop())
+        return True

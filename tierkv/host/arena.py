@@ -1,0 +1,49 @@
+"""The host arena: one anonymous mapping of exactly the size asked for.
+
+Torch's page-locked allocator rounds up to a power of two, so the mapping is made here and registered as it is.
+"""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tierkv.errors import ConfigError
+from tierkv.sizes import format_size
+from tierkv.spans import Spans
+
+
+class HostArena:
+    """Pages become resident as they are first used. The mapping goes when the last view of it does."""
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise ConfigError(f"Cannot map {format_size(nbytes)} of host memory: {error.strerror}.") from None
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self._array = np.frombuffer(mapping, np.uint8)
+        with torch.inference_mode(False):
+            self.tensor = torch.from_numpy(self._array)
+
+    def read(self, spans: Spans) -> NDArray[np.uint8]:
+        """A block's bytes: a view if its pages are side by side, else a copy."""
+        views = [self._array[span.offset : span.end] for span in spans]
+        return views[0] if len(views) == 1 else np.concatenate(views)
+
+    @contextlib.contextmanager
+    def writing(self, spans: Spans) -> Iterator[NDArray[np.uint8]]:
+        """One run of bytes to fill, which ends up in the spans."""
+        if len(spans) == 1:
+            yield self.read(spans)
+            return
+        block = np.empty(sum(span.nbytes for span in spans), np.uint8)
+        yield block
+        start = 0
+        for span in spans:
+            self._array[span.offset : span.end] = block[start : start + span.nbytes]
+            start += span.nbytes

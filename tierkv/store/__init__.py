@@ -1,0 +1,1 @@
+"""`KVStore`: carries out the moves that the directory hands out, in one process."""

@@ -1,0 +1,131 @@
+"""Builds the parts of a store from its layout and settings, and takes them apart."""
+
+import contextlib
+import logging
+import threading
+
+import torch
+
+from tierkv.clock import Clock
+from tierkv.directory.directory import Directory, Policy
+from tierkv.directory.pages import PagePool, page_size
+from tierkv.directory.storing import Retention
+from tierkv.directory.tier import Capacities
+from tierkv.errors import ConfigError, DeviceError, DiskError
+from tierkv.gpu.cuda import CudaDevice
+from tierkv.gpu.device import Device
+from tierkv.gpu.mover import Mover
+from tierkv.host.arena import HostArena
+from tierkv.keys import KeyMaker
+from tierkv.layout import Layout
+from tierkv.settings import Settings
+from tierkv.sizes import MIB, format_size
+from tierkv.store.disk_tier import DiskTier
+from tierkv.store.pinning import Pinning
+from tierkv.store.shared import Deadline, Shared
+from tierkv.store.traffic import Gpu, Traffic
+
+_log = logging.getLogger("tierkv")
+_TRANSIT_BLOCKS, _TRANSIT_BYTES = 16, 64 * MIB
+_DEVICE_CHECK_SECONDS = 60
+
+
+def _capacities(layout: Layout, keys: KeyMaker, settings: Settings) -> Capacities:
+    sizes = [group.block_bytes for group in layout.groups]
+    page = page_size(sizes, has_spine=len(keys.groups) > len(layout.groups))
+    cost = PagePool(0, page).cost
+    least = sum(layout.block_tokens // group.block_tokens * cost(group.block_bytes) for group in keys.groups)
+    for name, nbytes in (("gpu", settings.gpu), ("host", settings.host)):
+        if 0 < nbytes < least:
+            raise ConfigError(
+                f"{name}={nbytes:,} bytes is smaller than one block of {layout.block_tokens} tokens, which takes "
+                f"{least:,} ({format_size(least)}). Raise it, or give 0 to turn the tier off."
+            )
+    largest = cost(max(sizes))
+    transit = largest * min(_TRANSIT_BLOCKS, max(2, _TRANSIT_BYTES // largest)) if settings.has_disk else 0
+    return Capacities(page, settings.gpu, settings.host, transit)
+
+
+class Assembly:
+    def __init__(self, layout: Layout, settings: Settings, clock: Clock, device: Device | None) -> None:
+        self.keys = KeyMaker(layout)
+        self.disk: DiskTier | None = None
+        sizes = _capacities(layout, self.keys, settings)
+        if device is None and (settings.gpu or settings.device):
+            device = CudaDevice(settings.device or "cuda")
+        arena = HostArena(max(sizes.transit + sizes.host, 4096))
+        with contextlib.ExitStack() as undo:
+            gpu = _open_gpu(device, arena, settings, undo) if device else None
+            if settings.has_disk:
+                self.disk = DiskTier(settings, self.keys.groups)
+                undo.callback(self.disk.close, settings.timeout + 1)
+                sizes = Capacities(
+                    sizes.page_bytes, sizes.gpu, sizes.host, sizes.transit, self.disk.budget.record_bytes
+                )
+            retention = Retention(settings.retention, settings.keep_unretained)
+            policy = Policy(settings.write == "behind", settings.pin_fraction, retention, settings.max_idle)
+            self.shared = Shared(Directory(sizes, policy, clock), arena, settings.timeout)
+            self.traffic = Traffic(self.shared, gpu)
+            if self.disk:
+                self.disk.open(self.traffic, self.keys.identity)
+            self.pinning = Pinning(self.traffic, self.disk, self.keys.identity)
+            self.pinning.load_restored()
+            self._closing = threading.Event()
+            if settings.max_idle:
+                period = min(max(settings.max_idle / 10, 0.01), 10)
+                threading.Thread(target=self._sweep, args=(period,), name="tierkv-idle", daemon=True).start()
+            self._undo = undo.pop_all()
+
+    def _sweep(self, period: float) -> None:
+        while not self._closing.wait(period):
+            with self.shared.lock:
+                self.shared.directory.pins.expire()
+                self.shared.directory.delete_idle()
+
+    def persist_changes(self) -> None:
+        """Waits until the disk has each deletion and change of a pin so far. Called with the lock held."""
+        if self.disk:
+            deadline = Deadline(self.shared.timeout)
+            # The record of a deleted block reaches the trash only when the read or write that leases it has ended.
+            self.traffic.wait_until(lambda: not self.shared.directory.placement.lingering, deadline)
+            self.disk.persist([], deadline)
+
+    def flush(self, deadline: Deadline) -> None:
+        """Called with the lock held."""
+        traffic = self.traffic
+        if self.disk:
+            self.disk.pins.note_custom()
+            self.disk.persist(self.shared.directory.backlog.want_all(), deadline, sync=True)
+        jobs = traffic.jobs()
+        if not traffic.wait_until(lambda: all(job.ended for job in jobs), deadline):
+            raise DeviceError("The device did not finish its copies in time.")
+
+    def close(self, deadline: Deadline) -> None:
+        self._closing.set()
+        with self.shared.lock:
+            while self.traffic.prefetches:
+                self.traffic.prefetches.pop().close()
+            try:
+                self.flush(deadline)
+            except (DiskError, DeviceError) as error:
+                _log.warning("The store is closing with blocks unwritten. %s", error)
+        self._undo.close()
+
+
+def _open_gpu(device: Device, arena: HostArena, settings: Settings, undo: contextlib.ExitStack) -> Gpu:
+    mover = Mover(device, arena.tensor)
+    undo.callback(_close_mover, mover, settings.timeout + 1)
+    try:
+        mover.check_round_trip(_DEVICE_CHECK_SECONDS)
+        return Gpu(mover, device.empty(settings.gpu))
+    except torch.OutOfMemoryError:
+        raise DeviceError(f"The device has no room for gpu={format_size(settings.gpu)}. Lower it.") from None
+    except RuntimeError as error:
+        raise DeviceError(f"The CUDA device failed its check: {error}") from error
+
+
+def _close_mover(mover: Mover, timeout: float) -> None:
+    if not mover.close(timeout):
+        _log.warning("The device did not finish its copies, so their memory is kept until the process ends.")
+        # A parked thread's reference outlives everything else: freed memory must never take a late DMA.
+        threading.Thread(target=lambda kept: threading.Event().wait(), args=(mover,), daemon=True).start()

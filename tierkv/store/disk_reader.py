@@ -1,0 +1,51 @@
+"""Reads records into host pages, on worker threads."""
+
+import logging
+from collections.abc import Callable
+
+from tierkv.directory.tier import Move
+from tierkv.disk.record import HEADER_BYTES, unpack_record
+from tierkv.disk.shelf import Shelf
+from tierkv.disk.workers import Bench, Workers
+from tierkv.store.shared import Shared
+
+_log = logging.getLogger("tierkv")
+
+
+class DiskReader:
+    """Its threads are not the encoders', so that a reload never queues behind writes."""
+
+    def __init__(self, shared: Shared, shelf: Shelf, threads: int, after_read: Callable[[], None]) -> None:
+        self._shared = shared
+        self._shelf = shelf
+        self._after_read = after_read
+        self.workers = Workers("read", threads)
+
+    def start(self, move: Move) -> None:
+        """Called with the lock held."""
+        assert move.source is not None
+        assert move.target is not None
+        shared, placement = self._shared, self._shared.directory.placement
+        key, address = placement.index.key[move.block], move.source.place[move.block]
+        spans = placement.spans(move.target, move.block)
+
+        def read(bench: Bench) -> None:
+            try:
+                with shared.arena.writing(spans) as out:
+                    record = self._shelf.read(address, bench.scratch(out.size + HEADER_BYTES))
+                    unpack_record(bench.codec, key, record, out)
+            except Exception as error:
+                _log.warning("The record of block %s is dropped: %s", key.hex(), error)
+                self._end(move, ok=False)
+            else:
+                self._end(move, ok=True)
+
+        self.workers.submit(read)
+
+    def _end(self, move: Move, ok: bool) -> None:
+        shared, placement = self._shared, self._shared.directory.placement
+        with shared.lock:
+            (placement.finish if ok else placement.fail)(move)
+            shared.counters.damaged_blocks += not ok
+            shared.lock.notify_all()
+            self._after_read()

@@ -1,0 +1,153 @@
+"""Opens a cache folder for a store, and closes it."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import lmdb
+
+from tierkv.directory.directory import Found
+from tierkv.disk.budget import Budget, least_cap
+from tierkv.disk.codec import Geometry, warm_up
+from tierkv.disk.folder import Folder
+from tierkv.disk.pinfile import PinFile
+from tierkv.disk.record import HEADER_BYTES
+from tierkv.disk.shard import footprint
+from tierkv.disk.shelf import Shelf
+from tierkv.errors import ConfigError, DiskError, FolderError
+from tierkv.keys import Kind
+from tierkv.layout import MAX_NAME_BYTES, Group
+from tierkv.settings import DEFAULT_DISK_BYTES, Settings
+from tierkv.sizes import format_size
+from tierkv.store.disk_reader import DiskReader
+from tierkv.store.saved_pins import SavedPins
+from tierkv.store.shared import Deadline
+from tierkv.store.traffic import Traffic
+from tierkv.store.write_behind import WriteBehind
+
+_log = logging.getLogger("tierkv")
+
+
+def _geometry(group: Group) -> Geometry:
+    shape, axis = group.shape(group.block_tokens), group.token_axis
+    if axis is None:
+        return Geometry(shape[0], 1, shape[1], group.item_bytes)
+    return Geometry(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]), group.item_bytes)
+
+
+def _largest_record(groups: Sequence[Group]) -> int:
+    name = "x" * MAX_NAME_BYTES
+    return max(footprint(g.block_bytes + HEADER_BYTES, Kind(name, name, g.block_bytes, True)) for g in groups)
+
+
+def _check_cap(cap: int, groups: Sequence[Group]) -> None:
+    largest = _largest_record(groups)
+    if Budget.of(cap, largest).record_bytes < largest:
+        raise ConfigError(
+            f"disk={cap:,} bytes is too small for one block of {max(g.block_bytes for g in groups):,} bytes and the "
+            f"files around it. Give it at least {format_size(least_cap(largest) * 21 // 20)}, or 0 to turn it off."
+        )
+
+
+class DiskTier:
+    def __init__(self, settings: Settings, groups: Sequence[Group]) -> None:
+        assert settings.path is not None
+        if settings.disk:
+            _check_cap(settings.disk, groups)
+        self._settings, self._groups = settings, groups
+        self.folder = Folder(settings.path, owner=True)
+        self.cap = settings.disk or max(self.folder.recorded_cap or 0, 0) or DEFAULT_DISK_BYTES
+        pins = self.folder.pins_path
+        self.budget = Budget.of(self.cap, _largest_record(groups), pins.stat().st_size if pins.exists() else 0)
+        self._shelf = Shelf(self.folder, self.budget)
+        self._pin_file = PinFile(pins, self.budget.pin_bytes)
+        self._traffic: Traffic | None = None
+
+    def open(self, traffic: Traffic, layout: bytes) -> None:
+        """Brings the directory up to date with the files, fits them to the cap, and starts the threads."""
+        _check_cap(self.cap, self._groups)
+        shared = traffic.shared
+        self.pins = SavedPins(shared, self._pin_file)
+        # Two groups with blocks of one size share a geometry. That is as lossless, and costs a little ratio at most.
+        shapes = {group.block_bytes: _geometry(group) for group in reversed(self._groups)}
+        self.writer = WriteBehind(shared, self._shelf, self.pins, shapes)
+        try:
+            self._recover(traffic, layout)
+        except (OSError, lmdb.Error) as error:
+            raise FolderError(f"Cannot open the cache in {self.folder.path}: {error}") from error
+        try:
+            self.folder.record_cap(self.cap)
+        except OSError as error:
+            _log.warning("Cannot write to %s: %s", self.folder.path, error)
+        warm_up()
+
+        def step() -> None:
+            traffic.step_prefetches(on_device=False)
+            self.writer.wake_if_needed()
+
+        traffic.reader = DiskReader(shared, self._shelf, self._settings.codec_threads, step)
+        traffic.writer = self.writer
+        self.writer.start(self._settings.codec_threads, step)
+        self._traffic = traffic
+
+    def _recover(self, traffic: Traffic, layout: bytes) -> None:
+        directory, counters, disk = (
+            traffic.shared.directory,
+            traffic.shared.counters,
+            traffic.shared.directory.tiers.disk,
+        )
+        assert disk is not None
+        directory.restore(
+            [
+                Found(e.key, e.parent, e.kind, e.end, e.low, e.used_at, address, footprint(e.record_bytes, e.kind))
+                for address, e in self._shelf.scan()
+            ]
+        )
+        counters.damaged_blocks += self._shelf.damaged_entries
+        self.pins.restore(layout)
+        directory.delete_idle()
+        directory.placement.make_room(disk, 0, low=False)
+        if disk.free < 0:
+            raise ConfigError(
+                f"The pins in {self.folder.path} hold {format_size(disk.used)}, which does not fit "
+                f"disk={format_size(self.cap)}. Nothing was changed. Open it with a larger size and release some."
+            )
+        if self._shelf.needs_repacking:
+            self.writer.empty_trash()
+            blocks = {disk.place[block]: block for block in directory.index.blocks.values() if disk.size[block]}
+            for old, new in self._shelf.repack():
+                disk.place[blocks[old]] = new
+            directory.spilling.lose_all(disk, lambda address: not address)
+        self.writer.note_losses()
+
+    def persist(self, blocks: list[int], deadline: Deadline, sync: bool = False) -> None:
+        """Waits until the disk has had `blocks` and every change so far. Called with the lock held."""
+        assert self._traffic is not None
+        traffic, writer = self._traffic, self.writer
+        backlog = traffic.shared.directory.backlog
+
+        def written() -> bool:
+            while blocks and not backlog.wants(blocks[-1]):
+                blocks.pop()
+            return not blocks
+
+        def wait(ticket: int) -> None:
+            if not traffic.wait_until(lambda: writer.served >= ticket and (writer.error or written()), deadline):
+                raise DiskError(f"The disk under {self.folder.path} did not finish its writes in time.")
+            if writer.error:
+                raise DiskError(f"The disk under {self.folder.path} takes no writes: {writer.error}")
+
+        if not written():
+            wait(writer.ticket())
+        wait(writer.ticket(sync))
+
+    def close(self, timeout: float) -> None:
+        """If a thread is stuck in the files, they and the lock on the folder stay open until the process ends."""
+        if self._traffic:
+            assert self._traffic.reader is not None
+            if not (self.writer.stop(timeout) and self._traffic.reader.workers.close(timeout)):
+                _log.warning("A thread is stuck on the disk, so %s stays locked.", self.folder.path)
+                return
+        self._shelf.close()
+        self._pin_file.close()
+        self.folder.close()

@@ -1,0 +1,59 @@
+"""One `load`: from a prefix to tensors, settling for a shorter hit when a block fails."""
+
+from typing import Any
+
+import torch
+
+from tierkv.directory import matching
+from tierkv.errors import InputError
+from tierkv.keys import Prefix
+from tierkv.layout import Layout
+from tierkv.results import Loaded
+from tierkv.store import tensors
+from tierkv.store.traffic import Traffic
+from tierkv.store.transfers import run_load
+
+_TRIES = 3
+
+
+def fetch(traffic: Traffic, layout: Layout, prefix: Prefix, out: Any, device: torch.device | str | None) -> Loaded:
+    shared, directory = traffic.shared, traffic.shared.directory
+    outs, limit = tensors.check_out(layout, out)
+    place = _device(traffic, outs, device)
+    # What was delivered before a failure is a hit in itself, unless that needs a window or a state of its own.
+    divisible = all(chain.kind.chained for chain in prefix.chains)
+    for tries_left in range(_TRIES, -1, -1):
+        with shared.lock:
+            tokens = matching.match(prefix, directory.index.stored, limit if tries_left else 0)
+            origins = matching.origins(directory.placement, prefix, tokens)
+            loading = directory.begin_load(prefix, tokens)
+        try:
+            parts = [
+                tensors.target_part(chain, tokens, o, place) for chain, o in zip(prefix.chains, outs, strict=False)
+            ]
+            failed_at = run_load(traffic, loading, tensors.with_spine(parts, prefix))
+        finally:
+            with shared.lock:
+                loading.close()
+        if failed_at is None:
+            break
+        tokens = limit = (failed_at - 1) // prefix.step * prefix.step
+        if divisible:
+            break
+    hit = matching.tally(origins[: tokens // prefix.step], prefix.step)
+    with shared.lock:
+        shared.counters.requested_tokens += prefix.tokens
+        for name, count in hit.by_tier.items():
+            shared.counters.hit_tokens[name] += count
+    return Loaded(tokens, hit.by_tier, tensors.result(layout, parts, tokens))
+
+
+def _device(traffic: Traffic, outs: list[torch.Tensor | None], asked: torch.device | str | None) -> torch.device:
+    if asked is None:
+        given = next((tensor for tensor in outs if tensor is not None), None)
+        own = traffic.gpu.pages.device if traffic.gpu else torch.device("cpu")
+        return own if given is None else given.device
+    try:
+        return torch.device(asked)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"device={asked!r} is not a torch device: {error}") from None

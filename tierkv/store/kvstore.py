@@ -1,0 +1,301 @@
+"""The public face of the store: checks arguments, and hands the work on."""
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+
+from tierkv.clock import Clock
+from tierkv.directory import matching
+from tierkv.directory.storing import Offer
+from tierkv.directory.tier import Tier
+from tierkv.errors import ClosedError, ConfigError, DeviceError, InputError
+from tierkv.expiry import Expiry
+from tierkv.gpu.device import Device
+from tierkv.keys import Media, Prefix, Tokens, check_name
+from tierkv.layout import Layout
+from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Stats
+from tierkv.settings import Settings, is_seconds
+from tierkv.store import tensors
+from tierkv.store.assembly import Assembly
+from tierkv.store.fetching import fetch
+from tierkv.store.shared import Deadline
+from tierkv.store.statistics import gather_stats
+from tierkv.store.transfers import run_put
+
+_FLUSH_SECONDS = 120.0
+_MAX_PREFETCHES = 256
+
+
+class KVStore:
+    """KV by token prefix, in GPU pages, host memory and a folder on disk. Safe to call from many threads.
+
+    `tenant`, `adapter` and `media` are parts of a prefix's identity, and mean the same in every method. Sizes are
+    bytes or text such as "16GiB", and 0 turns a tier off. docs/api.md lists the settings.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        _clock: Clock | None = None,
+        _device: Device | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(layout, Layout):
+            raise ConfigError(f"A store needs a Layout, not {layout!r}.")
+        self.layout = layout
+        self._parts: Assembly | None = Assembly(
+            layout, Settings.parse({"path": path, **settings}), _clock or Clock(), _device
+        )
+        self._lock = self._parts.shared.lock
+        self._pid = os.getpid()
+        self._calls = 0
+        if self._parts.disk or self._parts.traffic.gpu or settings.get("max_idle"):
+            atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _call(self, uses_device: bool = False) -> Iterator[Assembly]:
+        """Keeps `close` waiting until the call is over."""
+        if os.getpid() != self._pid:
+            raise ClosedError(
+                "This store belongs to the parent process. Open another, on its own folder, after forking."
+            )
+        with self._lock:
+            if (parts := self._parts) is None:
+                raise ClosedError("The store is closed.")
+            if uses_device and parts.traffic.gpu and parts.traffic.gpu.mover.device.capturing():
+                raise DeviceError("The store cannot move blocks while this thread is capturing a CUDA graph.")
+            parts.traffic.pump()
+            self._calls += 1
+        try:
+            yield parts
+        finally:
+            with self._lock:
+                self._calls -= 1
+                parts.traffic.pump()
+                self._lock.notify_all()
+
+    def _prefix(self, parts: Assembly, tokens: Tokens, tenant: str, adapter: str, media: Media | None) -> Prefix:
+        """Also waits for those of its blocks that a `put` has started to copy, so that one reads one's own writes."""
+        prefix, directory = parts.keys.prefix(tokens, tenant, adapter, media), parts.shared.directory
+        with self._lock:
+            if arriving := directory.arriving(prefix):
+                deadline = Deadline(parts.shared.timeout)
+                parts.traffic.wait_until(lambda: not any(map(directory.is_arriving, arriving)), deadline)
+        return prefix
+
+    def put(
+        self,
+        tokens: Tokens,
+        kv: Any,
+        *,
+        tenant: str = "",
+        adapter: str = "",
+        media: Media | None = None,
+        priority: Priority | str = Priority.NORMAL,
+        start: int = 0,
+        prompt_tokens: int | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Copies the whole blocks that are not yet stored, and returns how many of the tokens would now hit.
+
+        `kv` covers `tokens[start:]`, and may be overwritten once this returns. It waits for room for `timeout` at most.
+        """
+        with self._call(uses_device=True) as parts:
+            prefix = parts.keys.prefix(tokens, tenant, adapter, media)
+            if not isinstance(priority, str) or priority.lower() not in tuple(Priority):
+                raise InputError(f"priority must be Priority.NORMAL or Priority.LOW, not {priority!r}.")
+            if not isinstance(start, int) or not 0 <= start <= prefix.tokens:
+                raise InputError(f"start must be from 0 to the {prefix.tokens} tokens given, not {start!r}.")
+            if prompt_tokens is not None and (not isinstance(prompt_tokens, int) or prompt_tokens < 0):
+                raise InputError(f"prompt_tokens must be a count of tokens, not {prompt_tokens!r}.")
+            sources = tensors.with_spine(tensors.source_parts(self.layout, kv, prefix.tokens, start), prefix)
+            numbers = [part.numbers(prefix.tokens) if part else range(prefix.tokens) for part in sources]
+            offer = Offer(prefix, numbers, priority.lower() == Priority.LOW, prompt_tokens)
+            return run_put(parts.traffic, offer, sources, _deadline(timeout, parts.shared.timeout))
+
+    def lookup(self, tokens: Tokens, *, tenant: str = "", adapter: str = "", media: Media | None = None) -> Hit:
+        """The longest stored prefix. It changes nothing and holds nothing, so a later `get` may find less."""
+        with self._call() as parts:
+            prefix = self._prefix(parts, tokens, tenant, adapter, media)
+            with self._lock:
+                return parts.shared.directory.lookup(prefix)
+
+    def load(
+        self,
+        tokens: Tokens,
+        *,
+        tenant: str = "",
+        adapter: str = "",
+        media: Media | None = None,
+        out: Any = None,
+        device: torch.device | str | None = None,
+    ) -> Loaded:
+        """The KV of the longest stored prefix, with its length and the tiers it came from.
+
+        It fills the front of `out`, or new tensors on `device`, which by default is the store's own.
+        """
+        with self._call(uses_device=True) as parts:
+            return fetch(parts.traffic, self.layout, self._prefix(parts, tokens, tenant, adapter, media), out, device)
+
+    def get(
+        self,
+        tokens: Tokens,
+        *,
+        tenant: str = "",
+        adapter: str = "",
+        media: Media | None = None,
+        out: Any = None,
+        device: torch.device | str | None = None,
+    ) -> Any:
+        """The `kv` of `load`: whole blocks, maybe none."""
+        return self.load(tokens, tenant=tenant, adapter=adapter, media=media, out=out, device=device).kv
+
+    def explain(
+        self, tokens: Tokens, *, tenant: str = "", adapter: str = "", media: Media | None = None
+    ) -> Explanation:
+        """Where the match stops, and why."""
+        with self._call() as parts:
+            prefix = self._prefix(parts, tokens, tenant, adapter, media)
+            with self._lock:
+                return matching.explain(parts.shared.directory.placement, prefix)
+
+    def prefetch(
+        self, tokens: Tokens, *, tenant: str = "", adapter: str = "", media: Media | None = None, wait: bool = False
+    ) -> Hit:
+        """Starts to bring a prefix up to the fastest tier that has room, and says where it is on return."""
+        with self._call(uses_device=True) as parts:
+            prefix, traffic = self._prefix(parts, tokens, tenant, adapter, media), parts.traffic
+            directory = parts.shared.directory
+            with self._lock:
+                if len(traffic.prefetches) < _MAX_PREFETCHES:
+                    loading = directory.begin_load(prefix, directory.lookup(prefix).tokens, deliver=False)
+                    traffic.prefetches.append(loading)
+                    if wait:
+                        traffic.wait_until(lambda: loading not in traffic.prefetches, Deadline(parts.shared.timeout))
+                return directory.lookup(prefix)
+
+    def demote(
+        self, tokens: Tokens, *, tenant: str = "", adapter: str = "", media: Media | None = None, to: str | None = None
+    ) -> None:
+        """Starts to send a prefix down, by default one tier. Blocks that are pinned or serve other sequences stay."""
+        with self._call(uses_device=True) as parts:
+            prefix, directory = self._prefix(parts, tokens, tenant, adapter, media), parts.shared.directory
+            below_top = list(directory.tiers.named.values())[1:]
+            with self._lock:
+                directory.demote(prefix, _tier(parts, to) or next(iter(below_top), None))
+
+    def pin(
+        self,
+        tokens: Tokens,
+        expiry: Expiry | None = None,
+        *,
+        tenant: str = "",
+        adapter: str = "",
+        media: Media | None = None,
+        tier: str | None = None,
+    ) -> Pin:
+        """Keeps a stored prefix in `tier`, by default the fastest. On return the pin would survive a crash."""
+        with self._call(uses_device=True) as parts:
+            return parts.pinning.add(self._prefix(parts, tokens, tenant, adapter, media), expiry, _tier(parts, tier))
+
+    def pins(self, *, tenant: str | None = None) -> list[Pin]:
+        """The pins of one tenant, or of all."""
+        with self._call() as parts, self._lock:
+            pins = parts.shared.directory.pins
+            return [pin for pin in map(pins.describe, pins.entries.values()) if tenant in (None, pin.tenant)]
+
+    def get_pin(self, pin_id: str) -> Pin:
+        with self._call() as parts, self._lock:
+            pins = parts.shared.directory.pins
+            return pins.describe(pins[pin_id])
+
+    def extend_pin(self, pin_id: str, expiry: Expiry | None) -> Pin:
+        """Gives a pin a new expiry, which counts from now."""
+        with self._call() as parts, self._lock:
+            pins = parts.shared.directory.pins
+            pins.extend(pins[pin_id], expiry)
+            pin = pins.describe(pins[pin_id])
+            parts.persist_changes()
+            return pin
+
+    def unpin(self, pin_id: str) -> None:
+        """Ends a pin. Blocks that no other pin covers become the first to spill."""
+        with self._call() as parts, self._lock:
+            pins = parts.shared.directory.pins
+            pins.remove(pins[pin_id])
+            parts.persist_changes()
+
+    def delete(
+        self,
+        tokens: "Tokens | None" = None,
+        *,
+        tenant: str | None = None,
+        adapter: str = "",
+        media: Media | None = None,
+        model: str | None = None,
+        everything: bool = False,
+    ) -> int:
+        """Removes a prefix and its descendants, a tenant, a model or everything, pins too. Returns the block count.
+
+        On return no tier has them, no write in flight will bring them back, and a crash will not either.
+        """
+        with self._call() as parts:
+            directory = parts.shared.directory
+            chosen = [tokens is not None, tokens is None and (tenant, model) != (None, None), everything is True]
+            if sum(chosen) != 1 or (model is not None if chosen[0] else bool(adapter or media)):
+                raise InputError("Say what to delete: tokens, or a tenant and/or a model, or everything=True.")
+            for what, name in (("tenant", tenant), ("model", model)):
+                check_name(what, "" if name is None else name)
+            prefix = None if tokens is None else parts.keys.prefix(tokens, tenant or "", adapter, media)
+            if prefix and not prefix.whole_tokens:
+                raise InputError(f"A prefix to delete needs a block of {prefix.step} tokens, not {prefix.tokens}.")
+            with self._lock:
+                count = directory.delete_prefix(prefix) if prefix else directory.delete_scope(model, tenant)
+                parts.persist_changes()
+            return count
+
+    def stats(self) -> Stats:
+        with self._call() as parts:
+            return gather_stats(parts.shared, parts.disk)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits until all that was stored, and that the disk tier has room for, is on the medium."""
+        with self._call(uses_device=True) as parts, self._lock:
+            parts.flush(_deadline(timeout, _FLUSH_SECONDS))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flushes, and frees the memory and the folder. A failing disk is logged, not raised. Runs at exit too."""
+        if os.getpid() != self._pid:
+            return
+        deadline = _deadline(timeout, _FLUSH_SECONDS)
+        with self._lock:
+            parts, self._parts = self._parts, None
+            self._lock.wait_for(lambda: not self._calls, deadline.left)
+        if parts:
+            atexit.unregister(self.close)
+            parts.close(deadline)
+
+
+def _deadline(timeout: float | None, default: float) -> Deadline:
+    if timeout is not None and not is_seconds(timeout):
+        raise InputError(f"timeout must be a number of seconds, not {timeout!r}.")
+    return Deadline(default if timeout is None else timeout)
+
+
+def _tier(parts: Assembly, name: str | None) -> Tier | None:
+    tiers = parts.shared.directory.tiers.named
+    if name is not None and name not in tuple(tiers):
+        raise InputError(f"This store has no {name!r} tier. It has: {', '.join(tiers)}.")
+    return None if name is None else tiers[name]

@@ -1,0 +1,116 @@
+"""Makes a pin true: its blocks in their tier, and it and they on disk."""
+
+import secrets
+
+from tierkv.directory import matching
+from tierkv.directory.loading import Loading
+from tierkv.directory.pins import PinEntry
+from tierkv.directory.queues import Queues
+from tierkv.directory.tier import Tier
+from tierkv.errors import PinError
+from tierkv.expiry import Expiry
+from tierkv.keys import Prefix
+from tierkv.results import Pin
+from tierkv.store.disk_tier import DiskTier
+from tierkv.store.shared import Deadline
+from tierkv.store.traffic import Traffic
+from tierkv.store.transfers import run_load
+
+
+class Pinning:
+    """Called without the lock."""
+
+    def __init__(self, traffic: Traffic, disk: DiskTier | None, layout: bytes) -> None:
+        self._traffic, self._disk, self._layout = traffic, disk, layout
+        self._shared, self._directory = traffic.shared, traffic.shared.directory
+        self._pins = self._directory.pins
+
+    def add(self, prefix: Prefix, expiry: Expiry | None, tier: Tier | None) -> Pin:
+        with self._shared.lock:
+            pin = self._grant(prefix, expiry, tier)
+            granted = self._pins.describe(pin)
+        try:
+            self._bring(pin)
+            with self._shared.lock:
+                self._persist(pin)
+                self._check_whole(pin)
+        except BaseException:
+            with self._shared.lock:
+                if pin.id in self._pins.entries:
+                    self._pins.remove(pin, spill_first=False)
+                self._traffic.pump()
+            raise
+        return granted
+
+    def _grant(self, prefix: Prefix, expiry: Expiry | None, tier: Tier | None) -> PinEntry:
+        directory, tokens = self._directory, prefix.whole_tokens
+        if not tokens:
+            raise PinError(f"A pin covers whole blocks of {prefix.step} tokens, and this prefix has {prefix.tokens}.")
+        if (stored := matching.match(prefix, directory.index.stored)) < tokens:
+            why = matching.explain(directory.placement, prefix)
+            raise PinError(f"Only {stored:,} of the {tokens:,} tokens to pin are stored. {why} Store it first.")
+        chains = sorted(prefix.chains, key=lambda chain: chain is not prefix.anchor)
+        tips = tuple(
+            directory.index.blocks[chain.keys[number]]
+            for chain in chains
+            for number in (chain.needed(tokens)[-1:] if chain.kind.chained else chain.needed(tokens))
+        )
+        if self._disk:
+            self._disk.pins.check_room(len(tips))
+        asked, home = tier.name if tier else None, tier or directory.tiers.top
+        pin = PinEntry(secrets.token_hex(8), self._layout, tips, asked, home, expiry, directory.clock.steady())
+        self._pins.add(pin)
+        for block in self._pins.blocks(pin):
+            directory.backlog.note_use(block)
+        return pin
+
+    def load_restored(self) -> None:
+        """A pin that cannot be made whole stays: the next `put` of its prefix mends it."""
+        for pin in list(self._pins.entries.values()):
+            self._bring(pin)
+
+    def _absent(self, pin: PinEntry, tier: Tier) -> list[int]:
+        if pin.id not in self._pins.entries:
+            return []
+        return [block for block in self._pins.blocks(pin) if not self._directory.index.where[block] & tier.bit]
+
+    def _bring(self, pin: PinEntry) -> None:
+        """Tries until the timeout, since requests in progress may hold the room for a while."""
+        directory, index, lock = self._directory, self._directory.index, self._shared.lock
+        deadline, left = Deadline(self._shared.timeout), None
+        while pin.tier is not directory.tiers.disk:
+            with lock:
+                absent = self._absent(pin, pin.tier)
+                if not absent or not all(index.where[block] for block in absent):
+                    return
+                if left is None or len(absent) < left:
+                    deadline.renew()
+                elif not self._traffic.wait(deadline):
+                    return
+                absent = [block for block in self._absent(pin, pin.tier) if index.where[block]]
+                left, gpu = len(absent), directory.tiers.gpu
+                for block in absent:
+                    if gpu and index.where[block] & gpu.bit:
+                        directory.backlog.to_host.push(block, Queues.EARLY)
+                pieces = sorted(matching.Piece(index.end[block], 0, 0, block) for block in absent)
+                loading = Loading(directory.placement, pieces, pin.tier, deliver=False)
+            try:
+                run_load(self._traffic, loading, None)
+            finally:
+                with lock:
+                    loading.close(touch=False)
+
+    def _persist(self, pin: PinEntry) -> None:
+        if self._disk and (disk := self._directory.tiers.disk):
+            absent = self._absent(pin, disk)
+            for block in reversed(absent):
+                self._directory.backlog.want(block, urgent=True)
+            self._disk.persist(absent, Deadline(self._shared.timeout))
+
+    def _check_whole(self, pin: PinEntry) -> None:
+        for tier in self._pins.tiers(pin):
+            if absent := self._absent(pin, tier):
+                raise PinError(
+                    f"{len(absent):,} blocks of the prefix could not be brought to the {tier.name} tier in time, "
+                    "so nothing is pinned. They are damaged, or requests in progress hold the room."
+                )

@@ -1,0 +1,145 @@
+"""Starts the directory's moves on the device and the disk, and tells it when they end.
+
+Every method here is called with the lock held.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tierkv.directory.loading import Loading
+from tierkv.directory.tier import Move, Tier
+from tierkv.gpu.mover import POLL_SECONDS, Job, Mover, Run, pair
+from tierkv.sizes import MIB
+from tierkv.store.disk_reader import DiskReader
+from tierkv.store.shared import Deadline, Shared
+from tierkv.store.write_behind import WriteBehind
+
+BATCH_BYTES = 64 * MIB
+_STAGING_BYTES = 4 * BATCH_BYTES
+_EVERYTHING = 2**62
+_LONGEST_NAP = 0.25
+
+
+class Gpu(NamedTuple):
+    mover: Mover
+    pages: torch.Tensor
+
+
+class Traffic:
+    def __init__(self, shared: Shared, gpu: Gpu | None) -> None:
+        self.shared = shared
+        self.gpu = gpu
+        self.reader: DiskReader | None = None
+        self.writer: WriteBehind | None = None
+        self.prefetches: list[Loading] = []
+        self._directory = shared.directory
+        self._endings: dict[Job, tuple[Callable[[bool], None], int]] = {}
+
+    def memory(self, tier: Tier) -> torch.Tensor:
+        return self.gpu.pages if self.gpu and tier is self._directory.tiers.gpu else self.shared.arena.tensor
+
+    @property
+    def staging_full(self) -> bool:
+        """Whether the device buffers of the copies in flight have reached their bound."""
+        return sum(staged for _, staged in self._endings.values()) >= _STAGING_BYTES
+
+    def watch(self, job: Job, ending: Callable[[bool], None], staged_bytes: int = 0) -> None:
+        """`ending` is told, by a later `pump`, whether the job went well."""
+        self._endings[job] = ending, staged_bytes
+
+    def jobs(self) -> list[Job]:
+        return list(self._endings)
+
+    def abandon(self, ending: Callable[[bool], None]) -> None:
+        """Fails a copy that was cut short, but only once what it had queued on the device can run no more."""
+        if any(watched is ending for watched, _ in self._endings.values()):
+            return
+        if self.gpu:
+            self.watch(self.gpu.mover.fence(), lambda ok: ending(False))
+        else:
+            ending(False)
+
+    def end_moves(self, moves: list[Move], ok: bool) -> None:
+        placement = self._directory.placement
+        for move in moves:
+            (placement.finish if ok else placement.fail)(move)
+
+    def pump(self) -> None:
+        """Notes what has ended and starts what can start. It calls CUDA, so it is only for a caller's thread."""
+        self._directory.pins.expire()
+        if self.writer:
+            self.writer.check_stall()
+        if self.gpu and not self.gpu.mover.device.capturing():
+            self._poll(self.gpu.mover)
+            self.step_prefetches(on_device=True)
+            self.start_copies(self._directory.spilling.begin_spills())
+        elif not self.gpu:
+            self.step_prefetches(on_device=False)
+        if self.writer:
+            self.writer.wake_if_needed()
+
+    def _poll(self, mover: Mover) -> None:
+        ended = mover.poll() if mover.busy else []
+        for job in ended:
+            self.shared.counters.device_errors += job.failed
+            self._endings.pop(job)[0](not job.failed and not mover.broken)
+        if mover.broken and (gpu := self._directory.tiers.gpu) and gpu.open:
+            gpu.open = False
+            self.shared.counters.damaged_blocks += self._directory.spilling.lose_all(gpu)
+        if ended:
+            self.shared.lock.notify_all()
+
+    def start_copies(self, moves: list[Move]) -> None:
+        """The moves all go one way between GPU pages and host pages."""
+        if not moves:
+            return
+        assert self.gpu is not None
+        spans, runs = self._directory.placement.spans, list[Run]()
+        down = moves[0].source is self._directory.tiers.gpu
+        for block, source, target in moves:
+            assert source is not None
+            assert target is not None
+            ends = spans(source, block), spans(target, block)
+            runs += pair(*ends) if down else pair(*ends[::-1])
+        job = (self.gpu.mover.to_host if down else self.gpu.mover.to_device)(self.gpu.pages, runs)
+        self.watch(job, lambda ok: self.end_moves(moves, ok))
+
+    def advance(self, loading: Loading, window_bytes: int, on_device: bool = True) -> None:
+        for move in loading.begin_reads(window_bytes):
+            assert self.reader is not None
+            self.reader.start(move)
+        if on_device or not self.gpu:
+            self.start_copies(loading.begin_lifts(window_bytes))
+
+    def step_prefetches(self, on_device: bool) -> None:
+        for loading in list(self.prefetches):
+            self.advance(loading, _EVERYTHING, on_device)
+            while batch := loading.take(_EVERYTHING):
+                loading.give_back(batch)
+                self.advance(loading, _EVERYTHING, on_device)
+            if loading.done:
+                self.prefetches.remove(loading)
+                loading.close()
+                self.shared.lock.notify_all()
+
+    def wait(self, deadline: Deadline, at_most: float = _LONGEST_NAP) -> bool:
+        """Lets go of the lock until something may have changed. False if the time is up."""
+        if self.gpu and not self.gpu.mover.device.capturing():
+            self.start_copies(self._directory.spilling.begin_spills())
+        if self.writer:
+            self.writer.wake_if_needed()
+        if not deadline.left:
+            return False
+        self.shared.lock.wait(min(deadline.left, POLL_SECONDS if self.gpu and self.gpu.mover.busy else at_most))
+        self.pump()
+        return True
+
+    def wait_until(self, done: Callable[[], object], deadline: Deadline) -> bool:
+        self.pump()
+        while not done():
+            if not self.wait(deadline):
+                self.shared.counters.timeouts += 1
+                return False
+        return True

@@ -1,0 +1,205 @@
+"""The one thread that changes the disk."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+
+from tierkv.directory.tier import Move
+from tierkv.disk.codec import Geometry
+from tierkv.disk.planes import Bytes
+from tierkv.disk.record import Entry, pack_record
+from tierkv.disk.shard import footprint
+from tierkv.disk.shelf import NoSpaceError, Shelf
+from tierkv.disk.workers import Bench, Workers
+from tierkv.sizes import MIB
+from tierkv.spans import Spans
+from tierkv.store.saved_pins import SavedPins
+from tierkv.store.shared import Shared
+
+_log = logging.getLogger("tierkv")
+_BATCH_BYTES = 16 * MIB
+_TICK = 1.0  # Seconds between saves of recency, and between tries at a failing disk.
+_SPACE_TRIES = 8
+
+
+class WriteBehind:
+    """It works in rounds: encode a batch, remove what was evicted or deleted, add the batch, save pins and recency.
+
+    A caller that needs something on disk takes a `ticket` and waits until `served` reaches it.
+    """
+
+    def __init__(self, shared: Shared, shelf: Shelf, pins: SavedPins, shapes: Mapping[int, Geometry]) -> None:
+        self._shared, self._directory, self._backlog = shared, shared.directory, shared.directory.backlog
+        self._shelf, self._pins, self._shapes = shelf, pins, shapes
+        self._batch_bytes = min(_BATCH_BYTES, shelf.budget.shard_fill // 32)
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tierkv-write", daemon=True)
+        self._busy_since: float | None = None
+        self._next_tick = self._retry_at = 0.0
+        self._stopping = self._sync = False
+        self._tickets = self.served = 0
+        self.error: Exception | None = None  # Why the last round failed, if it did.
+
+    def start(self, threads: int, after_round: Callable[[], None]) -> None:
+        self._encoders = Workers("encode", threads)
+        self._after_round = after_round
+        self._thread.start()
+
+    def ticket(self, sync: bool = False) -> int:
+        """Asks for a round that starts from now, even on a failing disk. Called with the lock held."""
+        self._tickets += 1
+        self._sync |= sync
+        self._retry_at = 0
+        self._wake.set()
+        return self._tickets
+
+    def wake_if_needed(self) -> None:
+        if self._directory.tiers.disk_open and self._has_work():
+            self._wake.set()
+
+    def _has_work(self) -> bool:
+        return bool(self._backlog.to_disk.first() or self._backlog.trash or self._directory.pins.changed)
+
+    def check_stall(self) -> None:
+        """A disk that has not answered for the timeout is closed until it does, so that no one else waits for it."""
+        since = self._busy_since
+        if since and self._directory.tiers.disk_open and time.monotonic() - since > max(self._shared.timeout, _TICK):
+            _log.warning("The disk has stalled. Blocks that leave memory are dropped until it answers.")
+            self._directory.spilling.set_disk_open(False)
+
+    def stop(self, timeout: float) -> bool:
+        self._stopping = True
+        self._wake.set()
+        self._thread.join(timeout)
+        return not self._thread.is_alive() and self._encoders.close(timeout)
+
+    def _run(self) -> None:
+        while not self._stopping:
+            self._wake.wait(_TICK)
+            self._wake.clear()
+            while not self._stopping and time.monotonic() >= self._retry_at and self._round():
+                pass
+
+    def _round(self) -> bool:
+        """Says whether there is more to do."""
+        with self._shared.lock:
+            self._busy_since = time.monotonic()
+            ticket, sync, self._sync = self._tickets, self._sync, False
+            thorough = ticket > self.served or self._busy_since >= self._next_tick
+            self._directory.spilling.set_disk_open(True)
+            pending = {move: self._encode(move) for move in self._directory.spilling.begin_writes(self._batch_bytes)}
+        error = None
+        try:
+            self._write(pending)
+            self._pins.save()
+            if thorough:
+                self._next_tick = time.monotonic() + _TICK
+                self._shelf.check_files()
+                self._save_recency()
+            if sync:
+                self._shelf.sync()
+                self._pins.file.sync()
+        except Exception as failure:  # A full or failing disk, most likely. Whatever it is, the thread lives on.
+            error = failure
+        for encoding in pending.values():
+            encoding.exception()  # Its pages stay leased for as long as it reads them.
+        with self._shared.lock:
+            self.served = ticket
+            self._end_round(list(pending), error)
+            self._after_round()
+            self._shared.lock.notify_all()
+            return error is None and self._has_work()
+
+    def _end_round(self, unwritten: list[Move], error: Exception | None) -> None:
+        self._busy_since = None
+        self.note_losses()
+        if error:
+            if not self.error:
+                _log.warning("The disk takes no writes (%s). The cache serves on, and will try again.", error)
+            self._shared.counters.disk_errors += 1
+            self._retry_at = 0 if self._tickets > self.served else time.monotonic() + _TICK
+        self.error = error
+        self._directory.spilling.set_disk_open(error is None)
+        for move in unwritten:
+            self._directory.placement.fail(move)
+
+    def _encode(self, move: Move) -> Future[Bytes]:
+        assert move.source is not None
+        index = self._directory.index
+        spans = self._directory.placement.spans(move.source, move.block)
+        shape = self._shapes[index.kind[move.block].nbytes]
+        return self._encoders.submit(partial(self._pack, index.key[move.block], spans, shape))
+
+    def _pack(self, key: bytes, spans: Spans, shape: Geometry, bench: Bench) -> Bytes:
+        return pack_record(bench.codec, key, self._shared.arena.read(spans), shape)
+
+    def _write(self, pending: dict[Move, Future[Bytes]]) -> None:
+        """Takes each move out of `pending` as it ends it."""
+        spilling, index, lock = self._directory.spilling, self._directory.index, self._shared.lock
+        encoded = {move: encoding.result() for move, encoding in pending.items()}
+        with lock:
+            records = []
+            for move, record in encoded.items():
+                if spilling.admit_write(move, footprint(record.size, index.kind[move.block])):
+                    records.append((self._entry(move.block, record.size), record))
+                else:
+                    del pending[move]
+        addresses = self._add(records)
+        with lock:
+            moves = list(pending)
+            pending.clear()
+            for i, move in enumerate(moves):
+                if addresses:
+                    spilling.finish_write(move, addresses[i])
+                else:
+                    spilling.refuse_write(move)
+
+    def _entry(self, block: int, record_bytes: int) -> Entry:
+        index = self._directory.index
+        parent, used_at = index.key[index.parent[block]], index.used_at[block] + self._directory.clock.skew()
+        low = bool(index.low[block])
+        return Entry(index.key[block], parent, index.kind[block], index.end[block], low, used_at, record_bytes)
+
+    def _add(self, records: list[tuple[Entry, Bytes]]) -> list[int]:
+        disk = self._directory.tiers.disk
+        assert disk is not None
+        for tries in range(1, _SPACE_TRIES + 1):
+            self.empty_trash()
+            try:
+                return self._shelf.add(records) if records else []
+            except NoSpaceError:
+                more = tries * sum(record.size for _, record in records)
+                with self._shared.lock:
+                    self.note_losses()
+                    low = all(entry.low for entry, _ in records)
+                    self._directory.placement.make_room(disk, disk.free + more, low)
+        return []
+
+    def empty_trash(self) -> None:
+        with self._shared.lock:
+            trash, self._backlog.trash = self._backlog.trash, []
+        try:
+            self._shelf.remove(trash)
+        finally:
+            with self._shared.lock:
+                self._backlog.trash += trash
+
+    def _save_recency(self) -> None:
+        index, disk = self._directory.index, self._directory.tiers.disk
+        assert disk is not None
+        with self._shared.lock:
+            blocks, self._backlog.used = self._backlog.used, set()
+            skew = self._directory.clock.skew()
+            uses = [(disk.place[b], bool(index.low[b]), index.used_at[b] + skew) for b in blocks if disk.place[b]]
+        self._shelf.mark_used(uses)
+
+    def note_losses(self) -> None:
+        disk, counters = self._directory.tiers.disk, self._shared.counters
+        assert disk is not None
+        if self._shelf.lost:
+            counters.damaged_files += len(self._shelf.lost)
+            counters.damaged_blocks += self._directory.spilling.lose_all(disk, self._shelf.is_lost)
+            self._shelf.lost.clear()
