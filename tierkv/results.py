@@ -5,6 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from tierkv.errors import InputError
 from tierkv.expiry import Expiry
 
 TIER_NAMES = ("gpu", "host", "disk")
@@ -15,6 +16,12 @@ class Priority(StrEnum):
 
     NORMAL = "normal"
     LOW = "low"
+
+
+def parse_priority(value: object) -> Priority:
+    if not isinstance(value, str) or value.lower() not in tuple(Priority):
+        raise InputError(f"A priority must be Priority.NORMAL or Priority.LOW, not {value!r}.")
+    return Priority(value.lower())
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class PinRecord:
 
 def pin_footprint(pins: int, tips: int) -> int:
     """The bytes of file to allow for pins, whose tree pages may be only a third full."""
-    return 3 * (200 * pins + 36 * tips)
+    return 3 * (240 * pins + 36 * tips)
 
 
 def read_pins(source: Database) -> tuple[dict[str, PinRecord], list[bytes]]:

@@ -37,6 +37,7 @@ class Survey:
     in_use: bool
     cap_bytes: int | None
     file_bytes: int
+    blocks: int = 0
     pins: int = 0
     holdings: list[Holding] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -66,6 +67,7 @@ def survey(path: str | os.PathLike[str], read_records: bool) -> Survey:
         if folder.pins_path.exists():
             _visit(folder.pins_path, visit_pins, result)
     result.holdings = sorted(holdings.values(), key=lambda holding: -holding.stored_bytes)
+    result.blocks = sum(holding.blocks for holding in result.holdings)
     return result
 
 

@@ -17,7 +17,7 @@ from tierkv.expiry import Expiry
 from tierkv.gpu.device import Device
 from tierkv.keys import Media, Prefix, Tokens, check_name
 from tierkv.layout import Layout
-from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Stats
+from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Stats, parse_priority
 from tierkv.settings import Settings, is_seconds
 from tierkv.store import tensors
 from tierkv.store.assembly import Assembly
@@ -114,15 +114,13 @@ class KVStore:
         """
         with self._call(uses_device=True) as parts:
             prefix = parts.keys.prefix(tokens, tenant, adapter, media)
-            if not isinstance(priority, str) or priority.lower() not in tuple(Priority):
-                raise InputError(f"priority must be Priority.NORMAL or Priority.LOW, not {priority!r}.")
             if not isinstance(start, int) or not 0 <= start <= prefix.tokens:
                 raise InputError(f"start must be from 0 to the {prefix.tokens} tokens given, not {start!r}.")
             if prompt_tokens is not None and (not isinstance(prompt_tokens, int) or prompt_tokens < 0):
                 raise InputError(f"prompt_tokens must be a count of tokens, not {prompt_tokens!r}.")
             sources = tensors.with_spine(tensors.source_parts(self.layout, kv, prefix.tokens, start), prefix)
             numbers = [part.numbers(prefix.tokens) if part else range(prefix.tokens) for part in sources]
-            offer = Offer(prefix, numbers, priority.lower() == Priority.LOW, prompt_tokens)
+            offer = Offer(prefix, numbers, parse_priority(priority) is Priority.LOW, prompt_tokens)
             return run_put(parts.traffic, offer, sources, _deadline(timeout, parts.shared.timeout))
 
     def lookup(self, tokens: Tokens, *, tenant: str = "", adapter: str = "", media: Media | None = None) -> Hit:
@@ -205,10 +203,15 @@ class KVStore:
         adapter: str = "",
         media: Media | None = None,
         tier: str | None = None,
+        pin_id: str | None = None,
     ) -> Pin:
-        """Keeps a stored prefix in `tier`, by default the fastest. On return the pin would survive a crash."""
+        """Keeps a stored prefix in `tier`, by default the fastest. On return the pin would survive a crash.
+
+        A `pin_id` of your own makes the call safe to repeat: the pin that has it is extended, not doubled.
+        """
         with self._call(uses_device=True) as parts:
-            return parts.pinning.add(self._prefix(parts, tokens, tenant, adapter, media), expiry, _tier(parts, tier))
+            prefix = self._prefix(parts, tokens, tenant, adapter, media)
+            return parts.pinning.add(prefix, expiry, _tier(parts, tier), pin_id)
 
     def pins(self, *, tenant: str | None = None) -> list[Pin]:
         """The pins of one tenant, or of all."""

@@ -1,5 +1,6 @@
 """Makes a pin true: its blocks in their tier, and it and they on disk."""
 
+import re
 import secrets
 
 from tierkv.directory import matching
@@ -7,7 +8,7 @@ from tierkv.directory.loading import Loading
 from tierkv.directory.pins import PinEntry
 from tierkv.directory.queues import Queues
 from tierkv.directory.tier import Tier
-from tierkv.errors import PinError
+from tierkv.errors import InputError, PinError
 from tierkv.expiry import Expiry
 from tierkv.keys import Prefix
 from tierkv.results import Pin
@@ -15,6 +16,8 @@ from tierkv.store.disk_tier import DiskTier
 from tierkv.store.shared import Deadline
 from tierkv.store.traffic import Traffic
 from tierkv.store.transfers import run_load
+
+_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 
 
 class Pinning:
@@ -25,9 +28,12 @@ class Pinning:
         self._shared, self._directory = traffic.shared, traffic.shared.directory
         self._pins = self._directory.pins
 
-    def add(self, prefix: Prefix, expiry: Expiry | None, tier: Tier | None) -> Pin:
+    def add(self, prefix: Prefix, expiry: Expiry | None, tier: Tier | None, pin_id: str | None) -> Pin:
+        if pin_id is not None and not (isinstance(pin_id, str) and _ID.fullmatch(pin_id)):
+            raise InputError(f"pin_id must be 1 to 64 letters, digits or any of '_.:-', not {pin_id!r}.")
         with self._shared.lock:
-            pin = self._grant(prefix, expiry, tier)
+            is_new = pin_id not in self._pins.entries
+            pin = self._grant(prefix, expiry, tier, pin_id or secrets.token_hex(8))
             granted = self._pins.describe(pin)
         try:
             self._bring(pin)
@@ -36,13 +42,13 @@ class Pinning:
                 self._check_whole(pin)
         except BaseException:
             with self._shared.lock:
-                if pin.id in self._pins.entries:
+                if is_new and self._stands(pin):
                     self._pins.remove(pin, spill_first=False)
                 self._traffic.pump()
             raise
         return granted
 
-    def _grant(self, prefix: Prefix, expiry: Expiry | None, tier: Tier | None) -> PinEntry:
+    def _grant(self, prefix: Prefix, expiry: Expiry | None, tier: Tier | None, pin_id: str) -> PinEntry:
         directory, tokens = self._directory, prefix.whole_tokens
         if not tokens:
             raise PinError(f"A pin covers whole blocks of {prefix.step} tokens, and this prefix has {prefix.tokens}.")
@@ -55,10 +61,15 @@ class Pinning:
             for chain in chains
             for number in (chain.needed(tokens)[-1:] if chain.kind.chained else chain.needed(tokens))
         )
+        asked, home = tier.name if tier else None, tier or directory.tiers.top
+        if pin := self._pins.entries.get(pin_id):
+            if (pin.tips, pin.asked_tier) != (tips, asked):
+                raise PinError(f"Pin {pin_id!r} is on another prefix or tier. Release it, or choose another id.")
+            self._pins.extend(pin, expiry)
+            return pin
         if self._disk:
             self._disk.pins.check_room(len(tips))
-        asked, home = tier.name if tier else None, tier or directory.tiers.top
-        pin = PinEntry(secrets.token_hex(8), self._layout, tips, asked, home, expiry, directory.clock.steady())
+        pin = PinEntry(pin_id, self._layout, tips, asked, home, expiry, directory.clock.steady())
         self._pins.add(pin)
         for block in self._pins.blocks(pin):
             directory.backlog.note_use(block)
@@ -69,8 +80,11 @@ class Pinning:
         for pin in list(self._pins.entries.values()):
             self._bring(pin)
 
+    def _stands(self, pin: PinEntry) -> bool:
+        return self._pins.entries.get(pin.id) is pin
+
     def _absent(self, pin: PinEntry, tier: Tier) -> list[int]:
-        if pin.id not in self._pins.entries:
+        if not self._stands(pin):
             return []
         return [block for block in self._pins.blocks(pin) if not self._directory.index.where[block] & tier.bit]
 

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Without compiled bytecode, each of the many processes that the tests start would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench gpu
+
+demo: $(VENV)/.transformers
+	$(BIN)/tierkv demo $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs and downloads nothing. It uses $(VENV) if that exists, and else the packages that $(PYTHON) has.
+GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu_copy --check
+	$(GPU_PYTHON) -m pytest -m gpu -o addopts= tests/gpu tests/store/test_contract.py $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu_copy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra.
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@

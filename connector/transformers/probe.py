@@ -1,0 +1,122 @@
+"""Finds out, by running it on a few tokens, whether a model can go on from a cache that we have rebuilt."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import DynamicCache, GenerationMixin
+
+from tierkv.connector.transformers.cache_map import CacheMap
+from tierkv.connector.transformers.refusal import UncacheableError
+
+_HEAD, _TAIL = list(range(10, 15)), list(range(15, 18))
+
+
+class Engine:
+    """A model that has passed the probe.
+
+    `stepwise` is true of models, such as the first Mamba, that start each pass over several tokens from an empty
+    state without a word. From a cache they go on one token at a time.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.config = model.config.get_text_config(decoder=True)
+        self.placement = (model.device, model.dtype)
+        self.arguments = inspect.signature(model.forward).parameters
+        self.stepwise = False
+        self._check_declarations()
+        try:
+            with _evaluating(model):
+                self._probe()
+        except UncacheableError:
+            raise
+        except Exception as error:
+            raise UncacheableError(f"a trial run with a cache failed: {error!r}") from error
+
+    def _check_declarations(self) -> None:
+        model = self.model
+        if model.config.is_encoder_decoder:
+            raise UncacheableError("it is an encoder-decoder model, whose KV depends on the whole input")
+        if getattr(self.config, "is_causal", True) is False or getattr(
+            self.config, "use_bidirectional_attention", None
+        ) in (True, "all"):
+            raise UncacheableError("its attention is not causal")
+        if type(model).generate is not GenerationMixin.generate:
+            raise UncacheableError("it has a generate method of its own")
+        if not {"cache", "attention_mask"} <= self.arguments.keys():
+            raise UncacheableError("its forward method takes no cache or no attention mask")
+        if any(hasattr(module, "rope_deltas") for module in model.modules()):
+            raise UncacheableError("its positions depend on state that it keeps outside the cache")
+
+    @torch.no_grad()
+    def feed(self, cache: Any, tokens: Sequence[int]) -> torch.Tensor:
+        """Adds at least one token to the cache of one row, and returns the last logits."""
+        options = {"logits_to_keep": 1} if "logits_to_keep" in self.arguments else {}
+        size = 1 if self.stepwise and cache.get_seq_length() else len(tokens)
+        for start in range(0, len(tokens), size):
+            ids = torch.tensor([tokens[start : start + size]], device=self.model.device)
+            output = self.model(input_ids=ids, cache=cache, use_cache=True, return_dict=True, **options)
+        if output.cache is not cache:
+            raise UncacheableError("it replaces the cache that it is given")
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits.float()
+
+    def _probe(self) -> None:
+        cache = DynamicCache(config=self.config)
+        self.feed(cache, _HEAD)
+        self.map = CacheMap(self.config, cache, len(_HEAD))
+        saved = self.map.read(cache)
+        if self._ignores_state(saved):
+            self.stepwise = True
+            if self._ignores_state(saved):
+                raise UncacheableError("it does not go on from the recurrent state in its cache")
+        tail = _TAIL[:1] if self.stepwise else _TAIL
+        whole = self.feed(DynamicCache(config=self.config), _HEAD + tail)
+        if not self._resumes(saved, tail, whole, pad=0):
+            raise UncacheableError("it gives other logits from a reloaded cache than from the whole prompt")
+        # With no attention the padding is all behind the state, and the mask has nothing left to hide.
+        self.needs_mask = len(self.map.states) < len(self.map.bundles)
+        counts_columns = "position_ids" not in self.arguments or getattr(self.config, "attention_chunk_size", None)
+        self.takes_padding = not self.needs_mask or (not counts_columns and self._resumes(saved, tail, whole, pad=2))
+
+    @torch.no_grad()
+    def _resumes(self, saved: list[torch.Tensor], tail: list[int], whole: torch.Tensor, pad: int) -> bool:
+        """Takes the first step as `generate` would. Rounding differs with the split, so only gross faults show."""
+        model = self.model
+        ids = torch.tensor([[0] * pad + _HEAD + tail], device=model.device)
+        positions = torch.arange(-pad, ids.shape[1] - pad, device=model.device)[None]
+        inputs = type(model).prepare_inputs_for_generation(
+            model,
+            ids,
+            next_sequence_length=len(tail),
+            cache=self.map.build([saved], pad + len(_HEAD)),
+            attention_mask=(positions >= 0).long() if pad else None,
+            is_first_iteration=True,
+            use_cache=True,
+            **({"position_ids": positions.clamp(min=0)} if "position_ids" in self.arguments else {}),
+        )
+        logits = model(**inputs, return_dict=True).logits[0, -1].float()
+        return bool((logits - whole).norm() <= (0.01 if model.dtype == torch.float32 else 0.25) * whole.norm())
+
+    def _ignores_state(self, saved: list[torch.Tensor]) -> bool:
+        """A NaN in a state that is read must reach the logits, whatever the weights and the precision."""
+        for spoilt in self.map.states:
+            row = [t * torch.nan if b is spoilt else t for b, t in zip(self.map.bundles, saved, strict=True)]
+            if not self.feed(self.map.build([row], len(_HEAD)), _TAIL[:2]).isnan().any():
+                return True
+        return False
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

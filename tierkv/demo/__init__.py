@@ -1,0 +1,1 @@
+"""What `tierkv demo` asks, and of what."""
