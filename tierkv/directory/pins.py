@@ -79,6 +79,8 @@ class Pins:
                     "Release a pin, ask for a lower tier, or raise pin_fraction."
                 )
         due = self._checked_deadline(pin, pin.expiry, pin.pinned_at)
+        if not restoring and due <= (self._clock.wall() if isinstance(pin.expiry, Until) else pin.pinned_at):
+            raise PinError(f"The deadline of {pin.expiry!r} has already passed.")
         pin.nbytes = sum(kind[block].nbytes for block in blocks)
         for tier in self.tiers(pin):
             for block in blocks:

@@ -91,7 +91,6 @@ class Placement:
         if not (
             self.index.holds[block]
             or tier.pins[block]
-            or block in tier.filling
             or (tier is self.tiers.last and self.index.first_child[block])
             or (block in self.backlog.writing and not self.tiers.disk_open)
         ):

@@ -34,7 +34,16 @@ class Spilling:
             elif block in gpu.leaving:
                 placement.give_up(block, gpu)
                 placement.settle(block)
+        self._line_up([move for move in moves if move.target is self._tiers.host])
         return moves
+
+    def _line_up(self, moves: list[Move]) -> None:
+        """Blocks leave tail first. Swaps their new pages into the order of their old ones, so that runs merge."""
+        gpu, host = self._tiers.gpu, self._tiers.host
+        if gpu and host:
+            blocks = sorted((move.block for move in moves), key=lambda block: (host.size[block], gpu.place[block]))
+            for block, (_, page) in zip(blocks, sorted((host.size[b], host.place[b]) for b in blocks), strict=True):
+                host.place[block] = page
 
     def _clear_the_way(self, gpu: Tier, low: bool) -> None:
         """Makes room for all the waiting spills at once, so that the disk writes a batch and not a block."""

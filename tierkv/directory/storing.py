@@ -162,10 +162,10 @@ class Storing:
     def done(self) -> bool:
         return not self._todo and not self._passing
 
-    def close(self) -> int:
-        """Lets go of the sequence, and returns how many of its tokens would now hit."""
+    def close(self, limit: int | None = None) -> int:
+        """Lets go of the sequence, and returns how many of its tokens would now hit, up to `limit`."""
         self.dropped += len(self._todo)
         self._placement.touch(self._normal)
         for block in reversed(self._index.tail_first(self._held)):
             self._placement.release(block)
-        return match(self._prefix, self._present)
+        return match(self._prefix, self._present, limit)

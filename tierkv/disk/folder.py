@@ -52,17 +52,14 @@ class Folder:
         try:
             with open(self.path / _MARKER, "rb") as file:
                 marker = json.loads(file.read(4096))
-            version, cap = int(marker["format"]), int(marker["cap_bytes"])
+            if (version := int(marker["format"])) <= FORMAT:
+                return int(marker["cap_bytes"])
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             _log.warning("%s is unreadable and is ignored.", self.path / _MARKER)
             return None
-        if version > FORMAT:
-            raise FolderError(
-                f"{self.path} has format {version}, and this tierkv reads up to {FORMAT}. Upgrade tierkv."
-            )
-        return cap
+        raise FolderError(f"{self.path} has format {version}, and this tierkv reads up to {FORMAT}. Upgrade tierkv.")
 
     def _take_lock(self, owner: bool) -> None:
         if not owner and not (self.path / _LOCK).exists():

@@ -64,6 +64,7 @@ def run_put(traffic: Traffic, offer: Offer, parts: Sequence[Part | None], deadli
     with shared.lock:
         traffic.pump()
         storing = directory.begin_store(offer)
+    limit = None
     try:
         while True:
             with shared.lock:
@@ -79,11 +80,14 @@ def run_put(traffic: Traffic, offer: Offer, parts: Sequence[Part | None], deadli
                     for piece, move in batch
                     if move.target
                 ]
-            if _copy_batch(traffic, placed, parts, lambda s, end: copy_in(traffic, s, end), traffic.end_moves):
+            if failed := _copy_batch(
+                traffic, placed, parts, lambda s, end: copy_in(traffic, s, end), traffic.end_moves
+            ):
+                limit = min(item.piece.end for item in failed) - 1
                 break
     finally:
         with shared.lock:
-            tokens = storing.close()
+            tokens = storing.close(limit)
             shared.counters.stored_blocks += storing.stored
             shared.counters.dropped_blocks += storing.dropped
             traffic.pump()

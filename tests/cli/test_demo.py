@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from tierkv import InputError
+from tierkv.cli.main import main
+from tierkv.demo.document import handbook, read_document
+
+TEXT = "Caf\u00e9 rules\n\nOpen at nine.\nClose at five."
+
+
+def test_a_new_process_answers_from_disk(tmp_path, capsys):
+    (tmp_path / "document.txt").write_text(handbook(), encoding="utf-16")
+    assert main(["demo", "--json", "--tokens", "200", "--document", str(tmp_path / "document.txt")]) == 0
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    assert [(run["reused"]["host"], run["reused"]["disk"]) for run in runs] == [(0, 0), (192, 0), (0, 192)]
+    assert all(run["text"] and run["disk_bytes"] > 2**20 for run in runs)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.encode("utf-32"),
+        f"\n{TEXT}\n\n".replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").replace("\u00e9", "e\u0301").encode(),
+    ],
+)
+def test_a_document_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "file").write_bytes(data)
+    assert read_document(str(tmp_path / "file")) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "no text"),
+        (b"%PDF-1.7", "is a PDF"),
+        (TEXT.encode("cp1252"), "line 1.*UTF-8"),
+        ("plain".encode("utf-16-le"), "NUL bytes"),
+        (None, "No such file"),
+    ],
+)
+def test_a_file_that_is_not_text_is_named_for_what_it_is(tmp_path, data, cause):
+    if data is not None:
+        (tmp_path / "file").write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        read_document(str(tmp_path / "file"))

@@ -1,0 +1,92 @@
+"""The cap on the real files, and what a restart keeps."""
+
+import pytest
+
+from tests.support.audit import audit_idle
+from tests.support.kv import LAYOUT, load, put, sequence
+from tests.support.waiting import wait_for
+from tierkv import ConfigError, Layout
+from tierkv.disk import budget
+from tierkv.disk.survey import survey
+from tierkv.sizes import MIB
+
+LARGE = Layout("large", layers=8, kv_heads=8, head_dim=512, block_tokens=4)  # 512 KiB: two pieces a record.
+MEDIUM = Layout("medium", layers=4, kv_heads=2, head_dim=256, block_tokens=4)
+
+
+def file_bytes(folder):
+    return sum(max(path.stat().st_size, path.stat().st_blocks * 512 - 8192) for path in folder.iterdir())
+
+
+@pytest.fixture
+def several_files(monkeypatch):
+    monkeypatch.setattr(budget, "MIB", MIB // 256)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cap", "rounds"), [(LAYOUT, MIB // 2, 60), (MEDIUM, 8 * MIB, 90), (LARGE, 12 * MIB, 14)]
+)
+def test_the_files_stay_under_the_cap_through_filling_and_reopening(cpu, tmp_path, several_files, layout, cap, rounds):
+    for opening in range(2):
+        with cpu.open(layout, tmp_path, host=0, disk=cap) as store:
+            for i in range(rounds):
+                assert put(store, tokens := sequence((opening, i), 5)) == 20
+                assert file_bytes(tmp_path) <= cap
+            stats = store.stats()
+            assert stats.tiers["disk"].evicted_blocks > 0
+            assert (stats.damaged_blocks, stats.disk_errors, load(store, tokens).tokens) == (0, 0, 20)
+            audit_idle(store)
+    found = survey(tmp_path, read_records=True)
+    assert (found.problems, found.blocks) == ([], stats.tiers["disk"].blocks)
+
+
+def fill(store, names):
+    for name in names:
+        put(store, sequence(name, 4))
+        store.flush()
+
+
+def kept(store, names):
+    return [name for name in names if load(store, sequence(name, 4)).tokens == 16]
+
+
+def test_recency_survives_a_restart_and_models_age_out_together(cpu, tmp_path):
+    with cpu.open(MEDIUM, tmp_path, disk=2 * MIB) as store:
+        fill(store, "abcdefgh")
+        load(store, sequence("a", 4))
+    with cpu.open(Layout("other", layers=4, kv_heads=2, head_dim=256, block_tokens=4), tmp_path) as store:
+        while store.stats().tiers["disk"].evicted_blocks < 9:
+            fill(store, [f"new {store.stats().stored_blocks}"])
+    assert kept(cpu.open(MEDIUM, tmp_path), "abcdefgh") == list("aefgh")
+
+
+def test_blocks_reach_the_disk_with_no_flush(cpu, tmp_path):
+    store = cpu.open(LAYOUT, tmp_path)
+    put(store, sequence("a", 5))
+    shards = store._parts.disk._shelf._shards
+    wait_for(lambda: sum(len(list(shard.scan())) for shard in list(shards.values())) == 5)
+
+
+def test_a_smaller_cap_keeps_the_most_recent_and_the_pinned(cpu, tmp_path, several_files):
+    names = list(range(60))
+    with cpu.open(MEDIUM, tmp_path, disk=12 * MIB) as store:
+        fill(store, names)
+        store.pin(sequence(0, 4), tier="disk")
+    with cpu.open(MEDIUM, tmp_path) as store:
+        assert (store.stats().tiers["disk"].blocks, len(list(tmp_path.glob("blocks*.mdb"))) > 1) == (240, True)
+    with pytest.raises(ConfigError, match=r"pins .* does not fit"):
+        cpu.open(MEDIUM, tmp_path, disk="380KiB")
+    assert survey(tmp_path, read_records=False).blocks == 240
+
+    with cpu.open(MEDIUM, tmp_path, disk=2 * MIB) as store:
+        assert file_bytes(tmp_path) <= 2 * MIB
+        left = kept(store, names)
+        assert (left[0], left[1:], len(left) > 10) == (0, names[1 - len(left) :], True)
+    assert kept(cpu.open(MEDIUM, tmp_path, disk=64 * MIB), names) == left
+
+
+def test_a_sequence_longer_than_the_disk_keeps_its_head_and_says_so(cpu, tmp_path):
+    store = cpu.open(MEDIUM, tmp_path, host=0, disk=MIB)
+    stored = put(store, tokens := sequence("long", 100))
+    assert 80 < stored == load(store, tokens).tokens < 200
+    assert store.stats().stored_blocks + store.stats().dropped_blocks == 100

@@ -1,0 +1,34 @@
+"""Ways to hold a thread at a chosen point, so that a test needs no luck and no timing."""
+
+import threading
+import time
+
+_GIVE_UP = 60
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + _GIVE_UP
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+class Gate:
+    """Stalls each call of `owner.name` until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self._arrived, self._opened = threading.Event(), threading.Event()
+        real = getattr(owner, name)
+
+        def stalled(*args, **kwargs):
+            self._arrived.set()
+            self._opened.wait(_GIVE_UP)
+            return real(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, stalled)
+
+    def wait_for_arrival(self):
+        assert self._arrived.wait(_GIVE_UP)
+
+    def open(self):
+        self._opened.set()
