@@ -97,6 +97,8 @@ class CacheMap:
         self.bundles = list(bundles.values())
         self.states = [bundle for bundle in self.bundles if bundle.is_state]
         self.window_layers = {layer for bundle in self.bundles if bundle.window for layer in bundle.layers}
+        first = self.bundles[0]
+        self.is_plain = len(self.bundles) == 1 and not (first.is_state or first.window) and first.token_axis == 2
 
     def groups(self, block_tokens: int, state_tokens: int) -> list[Group]:
         try:

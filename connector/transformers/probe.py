@@ -10,6 +10,7 @@ from transformers import DynamicCache, GenerationMixin
 
 from tierkv.connector.transformers.cache_map import CacheMap
 from tierkv.connector.transformers.refusal import UncacheableError
+from tierkv.connector.transformers.workspace import Workspace
 
 _HEAD, _TAIL = list(range(10, 15)), list(range(15, 18))
 
@@ -35,6 +36,9 @@ class Engine:
             raise
         except Exception as error:
             raise UncacheableError(f"a trial run with a cache failed: {error!r}") from error
+        lends = self.map.is_plain and model.device.type == "cpu"
+        token_bytes = self.map.groups(1, 1)[0].block_bytes if lends else 0
+        self.workspace = Workspace(token_bytes * (getattr(self.config, "max_position_embeddings", None) or 0))
 
     def _check_declarations(self) -> None:
         model = self.model

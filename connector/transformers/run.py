@@ -10,6 +10,7 @@ import torch
 from tierkv.connector.transformers.cache_map import Bundle, KeysAndValues
 from tierkv.connector.transformers.probe import Engine
 from tierkv.connector.transformers.request import Request
+from tierkv.connector.transformers.workspace import append_in_place
 from tierkv.results import TIER_NAMES, Hit, Priority
 from tierkv.sizes import MIB
 from tierkv.store.kvstore import KVStore
@@ -69,19 +70,36 @@ class Run:
 
     def restore(self) -> Any:
         """The cache to generate from. It leaves at least the last token of each prompt to be computed."""
-        hybrid = self._map.states or self._map.window_layers
-        self.cache = self._restore_apart() if hybrid else self._restore_together()
+        if self._map.is_plain and len(self._generated) == 1 and not self.rows[0].pad:
+            self.cache = self._restore_in_place(self.rows[0])
+        elif self._map.states or self._map.window_layers:
+            self.cache = self._restore_apart()
+        else:
+            self.cache = self._restore_together()
         self._tape = Tape(self.cache, self._map.window_layers)
         return self.cache
 
-    def _load(self, row: Row, tokens: int) -> list[torch.Tensor] | None:
-        loaded = self._store.load(row.prompt[:tokens], device=self._map.bundles[0].device, **self._scope)
+    def _load(self, row: Row, tokens: int, out: list[torch.Tensor] | None = None) -> list[torch.Tensor] | None:
+        loaded = self._store.load(row.prompt[:tokens], out=out, device=self._map.bundles[0].device, **self._scope)
         row.hit, row.saved = Hit(loaded.tokens, loaded.by_tier), loaded.tokens
         row.tape_start = loaded.tokens
         return [kv[loaded.tokens] if isinstance(kv, dict) else kv for kv in loaded.kv] if loaded.tokens else None
 
     def _build(self, rows: list[list[torch.Tensor] | None], columns: int) -> Any:
         return self._map.build([row for row in rows for _ in range(self._request.copies)], columns)
+
+    def _restore_in_place(self, row: Row) -> Any:
+        """The common case, one prompt and plain attention, loads straight into the tensors that attention will read."""
+        if not self._store.lookup(row.prompt[:-1], **self._scope).tokens:
+            return self._build([self._load(row, len(row.prompt) - 1)], row.hit.tokens)
+        (bundle,) = self._map.bundles
+        heads, dim = bundle.shapes[0]
+        shape = (len(bundle.layers), 2, heads, len(row.prompt), dim)
+        room = self._engine.workspace.empty(shape, bundle.dtype, bundle.device)
+        cache = self._build([self._load(row, len(row.prompt) - 1, out=[room.transpose(2, 3)])], row.hit.tokens)
+        for position, layer in enumerate(bundle.layers if row.hit.tokens else ()):
+            append_in_place(cache.layers[layer], room[position])
+        return cache
 
     def _restore_together(self) -> Any:
         """A batch has one cache length, so it resumes from the first column that any row lacks."""

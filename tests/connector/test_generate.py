@@ -26,6 +26,16 @@ def test_logits_equal_those_from_transformers_own_cache_at_the_same_split(wrappe
     assert model.tierkv.last.cached_tokens == 40
 
 
+def test_a_cache_that_the_caller_keeps_is_not_overwritten_by_the_next_hit(wrapped):
+    model = wrapped(tiny())
+    for seed in (0, 1):
+        generate(model, prompt(30, seed))
+    kept = generate(model, prompt(30), tokens=1).cache
+    before = copy.deepcopy(kept)
+    generate(model, prompt(30, seed=1), tokens=1)
+    assert all(torch.equal(a.keys, b.keys) for a, b in zip(kept.layers, before.layers, strict=True))
+
+
 def test_a_hit_is_not_prefilled_again(wrapped):
     model, fed = wrapped(tiny()), []
     generate(model, prompt(43), tokens=1)

@@ -6,6 +6,8 @@ from tierkv.directory.placement import NoRoom, Placement
 from tierkv.directory.queues import Queues
 from tierkv.directory.tier import DISK, GPU, Move, Tier
 
+_LEAST_WRITE_BYTES = 4096  # So that a batch of tiny blocks is bounded in number too.
+
 
 class Spilling:
     def __init__(self, placement: Placement) -> None:
@@ -55,7 +57,7 @@ class Spilling:
         """The next batch for the disk. Each takes room there only in `admit_write`, once its size is known."""
         outbox, moves = self._backlog.to_disk, list[Move]()
         while self._tiers.disk_open and (block := outbox.first()):
-            max_bytes -= self._index.kind[block].nbytes
+            max_bytes -= max(self._index.kind[block].nbytes, _LEAST_WRITE_BYTES)
             if moves and max_bytes < 0:
                 break
             outbox.discard(block)

@@ -12,6 +12,7 @@ from tierkv.disk.planes import Bytes
 
 # Below this many tokens, a channel's typical exponent costs more to store than it saves.
 _TOKENS_FOR_TYPICAL = 16
+_LEAST_BYTES = 128  # A smaller block cannot pay for a zstd frame.
 
 
 class Method(IntEnum):
@@ -76,6 +77,8 @@ class Codec:
 
     def encode(self, block: Bytes, shape: Geometry) -> tuple[Method, list[Bytes]]:
         """The parts of the payload. They are valid until the next call, and while `block` is unchanged."""
+        if block.size < _LEAST_BYTES:
+            return Method.RAW, [block]
         coded, plain = block, []
         if shape.item_bytes > 1:
             scratch, words = self._planes(shape), block.view(np.uint16)

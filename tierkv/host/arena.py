@@ -30,6 +30,10 @@ class HostArena:
         with torch.inference_mode(False):
             self.tensor = torch.from_numpy(self._array)
 
+    def touch(self, nbytes: int) -> None:
+        """Makes the start of the arena resident now. It must hold no block yet."""
+        self._array[: nbytes : mmap.PAGESIZE] = 0
+
     def read(self, spans: Spans) -> NDArray[np.uint8]:
         """A block's bytes: a view if its pages are side by side, else a copy."""
         views = [self._array[span.offset : span.end] for span in spans]

@@ -27,6 +27,7 @@ from tierkv.store.traffic import Gpu, Traffic
 
 _log = logging.getLogger("tierkv")
 _TRANSIT_BLOCKS, _TRANSIT_BYTES = 16, 64 * MIB
+_WARM_BYTES = 256 * MIB
 _DEVICE_CHECK_SECONDS = 60
 
 
@@ -68,6 +69,9 @@ class Assembly:
             self.traffic = Traffic(self.shared, gpu)
             if self.disk:
                 self.disk.open(self.traffic, self.keys.identity)
+                if stored := self.shared.directory.tiers.named["disk"].used:
+                    # So that the first reload after a restart does not wait for page faults too.
+                    arena.touch(sizes.transit + min(2 * stored, _WARM_BYTES))
             self.pinning = Pinning(self.traffic, self.disk, self.keys.identity)
             self.pinning.load_restored()
             self._closing = threading.Event()

@@ -44,7 +44,7 @@ class WriteBehind:
         self.error: Exception | None = None  # Why the last round failed, if it did.
 
     def start(self, threads: int, after_round: Callable[[], None]) -> None:
-        self._encoders = Workers("encode", threads)
+        self._encoders, self._threads = Workers("encode", threads), threads
         self._after_round = after_round
         self._thread.start()
 
@@ -90,10 +90,11 @@ class WriteBehind:
             ticket, sync, self._sync = self._tickets, self._sync, False
             thorough = ticket > self.served or self._busy_since >= self._next_tick
             self._directory.spilling.set_disk_open(True)
-            pending = {move: self._encode(move) for move in self._directory.spilling.begin_writes(self._batch_bytes)}
+            pending = self._directory.spilling.begin_writes(self._batch_bytes)
+            encodings = self._encode(pending)
         error = None
         try:
-            self._write(pending)
+            self._write(pending, [record for encoding in encodings for record in encoding.result()])
             self._pins.save()
             if thorough:
                 self._next_tick = time.monotonic() + _TICK
@@ -104,11 +105,11 @@ class WriteBehind:
                 self._pins.file.sync()
         except Exception as failure:  # A full or failing disk, most likely. Whatever it is, the thread lives on.
             error = failure
-        for encoding in pending.values():
+        for encoding in encodings:
             encoding.exception()  # Its pages stay leased for as long as it reads them.
         with self._shared.lock:
             self.served = ticket
-            self._end_round(list(pending), error)
+            self._end_round(pending, error)
             self._after_round()
             self._shared.lock.notify_all()
             return error is None and self._has_work()
@@ -126,27 +127,30 @@ class WriteBehind:
         for move in unwritten:
             self._directory.placement.fail(move)
 
-    def _encode(self, move: Move) -> Future[Bytes]:
-        assert move.source is not None
-        index = self._directory.index
-        spans = self._directory.placement.spans(move.source, move.block)
-        shape = self._shapes[index.kind[move.block].nbytes]
-        return self._encoders.submit(partial(self._pack, index.key[move.block], spans, shape))
+    def _encode(self, moves: list[Move]) -> list[Future[list[Bytes]]]:
+        """A job for each thread, not for each block: with small blocks, handing them over would be most of the work."""
+        index, spans = self._directory.index, self._directory.placement.spans
+        blocks = [
+            (index.key[block], spans(source, block), self._shapes[index.kind[block].nbytes])
+            for block, source, _ in moves
+            if source
+        ]
+        size = max(1, -(-len(blocks) // self._threads))
+        return [self._encoders.submit(partial(self._pack, blocks[i : i + size])) for i in range(0, len(blocks), size)]
 
-    def _pack(self, key: bytes, spans: Spans, shape: Geometry, bench: Bench) -> Bytes:
-        return pack_record(bench.codec, key, self._shared.arena.read(spans), shape)
+    def _pack(self, blocks: list[tuple[bytes, Spans, Geometry]], bench: Bench) -> list[Bytes]:
+        return [pack_record(bench.codec, key, self._shared.arena.read(spans), shape) for key, spans, shape in blocks]
 
-    def _write(self, pending: dict[Move, Future[Bytes]]) -> None:
+    def _write(self, pending: list[Move], encoded: list[Bytes]) -> None:
         """Takes each move out of `pending` as it ends it."""
         spilling, index, lock = self._directory.spilling, self._directory.index, self._shared.lock
-        encoded = {move: encoding.result() for move, encoding in pending.items()}
         with lock:
-            records = []
-            for move, record in encoded.items():
+            records, admitted = [], []
+            for move, record in zip(pending, encoded, strict=True):
                 if spilling.admit_write(move, footprint(record.size, index.kind[move.block])):
                     records.append((self._entry(move.block, record.size), record))
-                else:
-                    del pending[move]
+                    admitted.append(move)
+            pending[:] = admitted
         addresses = self._add(records)
         with lock:
             moves = list(pending)
