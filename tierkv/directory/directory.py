@@ -65,8 +65,8 @@ class Directory:
     def begin_store(self, offer: Offer) -> Storing:
         return Storing(self.placement, offer, self._policy.retention)
 
-    def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True) -> Loading:
-        return Loading(self.placement, matching.pieces(self.index, prefix, tokens), self.tiers.top, deliver)
+    def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True, have: int = 0) -> Loading:
+        return Loading(self.placement, matching.pieces(self.index, prefix, tokens), self.tiers.top, deliver, have)
 
     def _own_blocks(self, prefix: Prefix) -> list[int]:
         """The blocks of a prefix that serve no sequence which parts from it, with their windows and states."""

@@ -22,15 +22,16 @@ class Loading:
 
     Room is taken strictly in order and given back as blocks are delivered. So a prefix may be larger than all the
     memory there is, and two loads cannot each sit on half of it. With `deliver`, a block that has no room to stay
-    still passes through transit; without, the load ends there.
+    still passes through transit; without, the load ends there. Pieces that end by token `have` are only held.
     """
 
-    def __init__(self, placement: Placement, pieces: list[Piece], top: Tier, deliver: bool) -> None:
+    def __init__(self, placement: Placement, pieces: list[Piece], top: Tier, deliver: bool, have: int = 0) -> None:
         self._placement, self._index, self._tiers = placement, placement.index, placement.tiers
-        self._pieces = pieces
+        self._held = pieces
+        self._pieces = [piece for piece in pieces if piece.end > have]
         self._to_gpu = top is self._tiers.gpu
         self._deliver = deliver
-        self._waiting = deque(pieces)
+        self._waiting = deque(self._pieces)
         self._window: deque[Leased] = deque()
         self._window_bytes = 0
         self._absent = {tier.bit: 0 for tier in self._tiers.memory}
@@ -39,6 +40,7 @@ class Loading:
         for piece in pieces:
             placement.hold(piece.block)
             self._index.low[piece.block] = 0
+        for piece in self._pieces:
             for tier in self._tiers.memory:
                 self._absent[tier.bit] += 0 if tier.size[piece.block] else self._nbytes(piece)
 
@@ -143,12 +145,12 @@ class Loading:
     def give_back(self, batch: list[Leased]) -> None:
         for leased in batch:
             self._window_bytes -= self._nbytes(leased.piece)
-            self._placement.unlease(leased.tier, leased.piece.block)
+            self._placement.unlease_reader(leased.tier, leased.piece.block)
 
     def close(self, touch: bool = True) -> None:
         """Moves in flight keep their own leases, and end by themselves."""
         self._stop_at(0)
         if touch:
-            self._placement.touch(piece.block for piece in self._pieces)
-        for piece in self._pieces:
+            self._placement.touch(piece.block for piece in self._held)
+        for piece in self._held:
             self._placement.release(piece.block)

@@ -20,9 +20,9 @@ class Piece(NamedTuple):
     block: int
 
 
-def leading(chain: Chain, stored: Callable[[bytes], object]) -> int:
-    """How many of a chain's blocks are stored, from the first on."""
-    for count, key in enumerate(chain.keys):
+def leading(chain: Chain, stored: Callable[[bytes], object], start: int = 0) -> int:
+    """How many of a chain's blocks are stored, from the first on. The first `start` are taken to be."""
+    for count, key in enumerate(chain.keys[start:], start):
         if not stored(key):
             return count
     return len(chain.keys)

@@ -81,6 +81,14 @@ class Placement:
         self.leases -= 1
         self.settle(block)
 
+    def unlease_reader(self, tier: Tier, block: int) -> None:
+        """As `unlease`, but spares the hit path a `settle` that could change nothing."""
+        if self.index.holds[block] and self.index.where[block] & tier.bit & ~TRANSIT:
+            tier.leases[block] -= 1
+            self.leases -= 1
+        else:
+            self.unlease(tier, block)
+
     def make_room(self, tier: Tier, nbytes: int, low: bool) -> None:
         """Evicts until `nbytes` are free or soon will be. Room for LOW blocks never costs a NORMAL one."""
         while tier.free + tier.leaving_bytes < nbytes and (block := tier.order.pop(early_only=low)):

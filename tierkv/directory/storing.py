@@ -13,12 +13,16 @@ from tierkv.keys import Prefix
 
 @dataclass(frozen=True)
 class Offer:
-    """What a caller has to store. `numbers` holds, for each chain, the blocks that it has the bytes of."""
+    """What a caller has to store. `numbers` holds, for each chain, the blocks that it has the bytes of.
+
+    `settled` tokens were dealt with by an earlier offer, and cost this one nothing. It is a multiple of the step.
+    """
 
     prefix: Prefix
     numbers: Sequence[Container[int]]
     low: bool = False
     prompt_tokens: int | None = None
+    settled: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Storing:
         self._remaining = [0, 0]  # Bytes still to place, NORMAL and LOW.
         self._now = placement.stamp()
         self.stored = self.dropped = 0
+        chained = [chain for chain in offer.prefix.chains if chain.kind.chained]
+        resumes = offer.settled and all(self._present(c.keys[c.needed(offer.settled)[-1]]) for c in chained)
+        self._start = offer.settled if resumes else 0
+        self._end = self._reachable(offer)
         todo = self._choose(offer, retention)
         self._todo = deque(sorted(todo, key=lambda piece: (self._index.low[piece.block], piece)))
         self._sizes = {p.block: (self._index.low[p.block], self._index.kind[p.block].nbytes) for p in todo}
@@ -55,32 +63,35 @@ class Storing:
         tokens = offer.prefix.whole_tokens
         for chain, numbers in zip(offer.prefix.chains, offer.numbers, strict=True):
             if chain.kind.chained:
-                missing = (n for n, key in enumerate(chain.keys) if n not in numbers and not self._present(key))
+                rest = range(self._start // chain.group.block_tokens, len(chain.keys))
+                missing = (n for n in rest if n not in numbers and not self._present(chain.keys[n]))
                 tokens = min(tokens, next(missing, len(chain.keys)) * chain.group.block_tokens)
         return tokens - tokens % offer.prefix.step
 
-    def _retained_points(self, offer: Offer, retention: Retention, tokens: int) -> set[int]:
+    def _retained_points(self, offer: Offer, retention: Retention) -> set[int]:
         prefix, anchor = offer.prefix, offer.prefix.anchor
         points = [prefix.tokens if offer.prompt_tokens is None else offer.prompt_tokens]
         if retention.interval:
-            points += range(0, prefix.tokens + 1, max(retention.interval, prefix.step))
-        shared = leading(anchor, self._present)
+            every = max(retention.interval, prefix.step)
+            points += range(self._start - self._start % every, prefix.tokens + 1, every)
+        shared = leading(anchor, self._present, start=self._start // anchor.group.block_tokens)
         if 0 < shared < len(anchor.keys):
             own = self._index.blocks.get(anchor.keys[shared], NO_BLOCK)
             if self._index.forks(self._index.blocks[anchor.keys[shared - 1]], own):
                 points.append(shared * anchor.group.block_tokens)
-        return {point - point % prefix.step for point in points if point < tokens + prefix.step}
+        return {point - point % prefix.step for point in points if point >= self._start}
 
     def _choose(self, offer: Offer, retention: Retention) -> list[Piece]:
         prefix, blocks = offer.prefix, self._index.blocks
-        tokens = self._reachable(offer)
-        points = self._retained_points(offer, retention, tokens)
+        points = self._retained_points(offer, retention)
         todo = []
         for position, chain in sorted(enumerate(prefix.chains), key=lambda item: not item[1].kind.chained):
             size, chained = chain.group.block_tokens, chain.kind.chained
             retained = set() if chained else {number for point in points for number in chain.needed(point)}
-            block = NO_BLOCK
-            for number, key in enumerate(chain.keys[: tokens // size]):
+            first, stop = self._start // size, self._end // size
+            block = blocks[chain.keys[first - 1]] if chained and first else NO_BLOCK
+            for number in (*sorted(n for n in retained if n < first), *range(first, stop)):
+                key = chain.keys[number]
                 end, offered = (number + 1) * size, number in offer.numbers[position]
                 keep = chained or number in retained or (offered and retention.interval is None)
                 if not ((offered and (keep or retention.keep_rest)) or (keep and self._present(key))):
@@ -157,15 +168,26 @@ class Storing:
             self.dropped += len(self._todo) - len(kept)
             self._todo = kept
             self._remaining = [0, 0]
+            self._end = min(self._end, lost.end - 1)
+
+    @property
+    def settled(self) -> int:
+        """The tokens up to the first block of full attention that has found no room so far."""
+        waiting = (piece.end - 1 for piece in self._todo if self._index.kind[piece.block].chained)
+        end = min(self._end, min(waiting, default=self._end))
+        return end - end % self._prefix.step
 
     @property
     def done(self) -> bool:
         return not self._todo and not self._passing
 
-    def close(self, limit: int | None = None) -> int:
-        """Lets go of the sequence, and returns how many of its tokens would now hit, up to `limit`."""
+    def close(self) -> None:
+        """Lets go of the sequence. Moves in flight keep their own leases."""
         self.dropped += len(self._todo)
         self._placement.touch(self._normal)
         for block in reversed(self._index.tail_first(self._held)):
             self._placement.release(block)
+
+    def outcome(self, limit: int | None) -> int:
+        """How many tokens will hit once the moves in flight have landed, up to `limit`."""
         return match(self._prefix, self._present, limit)

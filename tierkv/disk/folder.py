@@ -15,7 +15,7 @@ FORMAT = 1
 _log = logging.getLogger("tierkv")
 _MARKER, _LOCK, _PINS = "tierkv.json", "tierkv.lock", "pins.mdb"
 _SHARD = re.compile(r"blocks-(\d{1,6})\.mdb")
-_OURS = re.compile(r"tierkv\.(json|json\.new|lock)|(pins|blocks-\d{1,6})\.mdb(-lock)?")
+_OURS = re.compile(r"tierkv\.(json|json\.new|lock|sock)|(pins|blocks-\d{1,6})\.mdb(-lock)?")
 _HARMLESS = {"lost+found", ".DS_Store"}
 
 

@@ -5,6 +5,8 @@ Torch's page-locked allocator rounds up to a power of two, so the mapping is mad
 
 import contextlib
 import mmap
+import os
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,9 +21,22 @@ from tierkv.spans import Spans
 class HostArena:
     """Pages become resident as they are first used. The mapping goes when the last view of it does."""
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, shared: bool = False, address: str | None = None) -> None:
+        """A `shared` arena has an `address`, at which other processes of this user and machine can map it.
+
+        It is a memory file with no name, so it needs no room in /dev/shm and cannot outlive its processes.
+        """
+        self.address = address
         try:
-            mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            if shared or address:
+                descriptor = os.open(address, os.O_RDWR) if address else os.memfd_create("tierkv")
+                weakref.finalize(self, os.close, descriptor)
+                if not address:
+                    os.ftruncate(descriptor, nbytes)
+                    self.address = f"/proc/{os.getpid()}/fd/{descriptor}"
+                mapping = mmap.mmap(descriptor, nbytes)
+            else:
+                mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise ConfigError(f"Cannot map {format_size(nbytes)} of host memory: {error.strerror}.") from None
         with contextlib.suppress(AttributeError, OSError):

@@ -48,13 +48,13 @@ def _capacities(layout: Layout, keys: KeyMaker, settings: Settings) -> Capacitie
 
 
 class Assembly:
-    def __init__(self, layout: Layout, settings: Settings, clock: Clock, device: Device | None) -> None:
+    def __init__(self, layout: Layout, settings: Settings, clock: Clock, device: Device | None, shared: bool) -> None:
         self.keys = KeyMaker(layout)
         self.disk: DiskTier | None = None
         sizes = _capacities(layout, self.keys, settings)
         if device is None and (settings.gpu or settings.device):
             device = CudaDevice(settings.device or "cuda")
-        arena = HostArena(max(sizes.transit + sizes.host, 4096))
+        arena = HostArena(max(sizes.transit + sizes.host, 4096), shared)
         with contextlib.ExitStack() as undo:
             gpu = _open_gpu(device, arena, settings, undo) if device else None
             if settings.has_disk:

@@ -44,13 +44,14 @@ class KVStore:
         *,
         _clock: Clock | None = None,
         _device: Device | None = None,
+        _shared_arena: bool = False,
         **settings: Any,
     ) -> None:
         if not isinstance(layout, Layout):
             raise ConfigError(f"A store needs a Layout, not {layout!r}.")
         self.layout = layout
         self._parts: Assembly | None = Assembly(
-            layout, Settings.parse({"path": path, **settings}), _clock or Clock(), _device
+            layout, Settings.parse({"path": path, **settings}), _clock or Clock(), _device, _shared_arena
         )
         self._lock = self._parts.shared.lock
         self._pid = os.getpid()

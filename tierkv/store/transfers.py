@@ -87,7 +87,8 @@ def run_put(traffic: Traffic, offer: Offer, parts: Sequence[Part | None], deadli
                 break
     finally:
         with shared.lock:
-            tokens = storing.close(limit)
+            storing.close()
+            tokens = storing.outcome(limit)
             shared.counters.stored_blocks += storing.stored
             shared.counters.dropped_blocks += storing.dropped
             traffic.pump()
