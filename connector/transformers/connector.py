@@ -17,7 +17,7 @@ from tierkv.connector.transformers.fingerprint import Fingerprinter
 from tierkv.connector.transformers.options import Options
 from tierkv.connector.transformers.probe import Engine
 from tierkv.connector.transformers.refusal import UncacheableError
-from tierkv.connector.transformers.request import Request, check_model_state, read_request, stable_length
+from tierkv.connector.transformers.request import Request, check_model_state, read_request
 from tierkv.connector.transformers.run import Run
 from tierkv.errors import ConfigError, InputError, PinError
 from tierkv.expiry import Expiry
@@ -87,10 +87,12 @@ class Connector:
         self._refusal = "the model is a copy of a wrapped one. Wrap it too"
         self._warned: set[str] = set()
         self._local = threading.local()
+        self._latest = Usage()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model must not generate with the original's weights, nor share its store.
-        return Connector, (torch.nn.Module(), None, False), {"_model": self._model}
+        state = {"_model": self._model, "_own_generate": self._own_generate}
+        return Connector, (torch.nn.Module(), None, False), state
 
     def _open(self, block_tokens: int, state_tokens: int | None, given: str | None, settings: dict[str, Any]) -> None:
         model = self._model
@@ -123,7 +125,7 @@ class Connector:
     @property
     def last(self) -> Usage:
         """Of this thread's latest call of `generate`, or if it has made none, of any thread's."""
-        usage: Usage = getattr(self._local, "usage", None) or getattr(self, "_latest", Usage())
+        usage: Usage = getattr(self._local, "usage", self._latest)
         return usage
 
     def _report(self, usage: Usage) -> None:
@@ -171,24 +173,23 @@ class Connector:
             output = self._plain_generate(**request.kwargs | {"cache": run.cache, "logits_processor": processors})
         finally:
             run.stop()
-        self._report(Usage(hits, self._finish(run, scope, options)))
+        self._report(Usage(hits, self._finish(store, run, scope, options)))
         return output
 
     def _start(self, store: KVStore, request: Request, scope: dict[str, Any], options: Options) -> Run:
-        if request.columns > (limit := stable_length(self._engine.config)):
-            raise UncacheableError(f"past {limit:,} tokens this model's rotary embedding changes with the length")
-        run = Run(self._engine, store, request, scope, options.priority)
+        engine = self._engine
+        if request.columns > engine.max_tokens:
+            raise UncacheableError(f"past {engine.max_tokens:,} tokens {engine.past_max_tokens}")
+        run = Run(engine, store, request, scope, lambda: self._scope(options.tenant)[1], options.priority)
         with torch.no_grad():
             run.restore()
         return run
 
-    def _finish(self, run: Run, scope: dict[str, Any], options: Options) -> tuple[Pin, ...]:
+    def _finish(self, store: KVStore, run: Run, scope: dict[str, Any], options: Options) -> tuple[Pin, ...]:
         """The answer is already made, so nothing here may raise."""
         pins = []
         try:
-            store, now = self._scope(options.tenant)
-            if now == scope and run.tokens_seen <= stable_length(self._engine.config):
-                run.save()
+            run.save()
             for row in run.rows if options.pinned else ():
                 pins.append(options.pin(store, row.prompt[:-1], scope))
         except PinError as error:

@@ -1,13 +1,14 @@
-"""What a model's KV depends on: its weights, its configuration and its active adapters."""
+"""What a model's KV depends on: its code, its weights, its configuration and its active adapters."""
 
 import json
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from xxhash import xxh3_128
 
 from tierkv.connector.transformers.refusal import UncacheableError
@@ -45,6 +46,7 @@ class _Hashed(NamedTuple):
 class _Inventory:
     base: dict[str, torch.Tensor] = field(default_factory=dict)
     adapter: dict[str, torch.Tensor] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)
     adapter_state: list[object] = field(default_factory=list)
     active: set[str] = field(default_factory=set)
 
@@ -58,6 +60,7 @@ def _take_stock(module: torch.nn.Module, prefix: str, found: _Inventory, known: 
     """Sorts the tensors into the base model's, under their names without PEFT, and the active adapters'."""
     wrapped = next((name for name in _WRAPPED if name in module._modules), None)
     if not wrapped or not hasattr(module, "active_adapters"):
+        found.modules.append(prefix + type(module).__name__)
         found.base.update(_own_tensors(module, prefix))
         for name, child in module._modules.items():
             if child is not None:
@@ -96,13 +99,17 @@ class Fingerprinter:
     """Hashes every byte of every weight once, and again only when it may have changed.
 
     Torch counts in-place writes to a tensor, but not those through `.data`, which is how adapters are merged. A
-    sample of each tensor is compared too, and catches any such write that is not confined to a few elements.
+    sample of each tensor is compared too, and catches any such write that is not confined to a part of it.
+
+    A `given` fingerprint stands for the base weights as they first were. One that changes later is hashed.
     """
 
     def __init__(self, model: Any, given: str | None) -> None:
         self._model = model
         self._given = given
         self._hashed: dict[str, _Hashed] = {}
+        self._opaque: dict[str, weakref.ref[torch.Tensor]] = {}
+        self._first = True
         self._lock = threading.Lock()
 
     def take(self) -> Fingerprint:
@@ -110,33 +117,51 @@ class Fingerprinter:
         configs = getattr(model, "peft_config", {})
         _take_stock(model, "", found, set(configs))
         with self._lock:
-            hashes = self._hash(found.adapter if self._given else found.base | found.adapter)
+            vouched = found.base.keys() if self._given and self._first else ()
+            hashes = self._hash(found.base | found.adapter, vouched)
+            self._first = False
         config = _to_json(model.config.to_dict())
-        weights = self._given or b"".join(hashes[name] for name in sorted(found.base))
-        base = digest(type(model).__name__, str(model.config._attn_implementation), config, weights).hex()
+        weights = b"".join(hashes[name] for name in sorted(found.base))
+        # A release may change what a model's cache holds, and keep its shape.
+        code = " ".join([transformers.__version__, str(model.config._attn_implementation), *sorted(found.modules)])
+        base = digest(code, config, self._given or "", weights).hex()
         if not found.active:
             return Fingerprint(base, "")
         settings = _to_json({name: configs[name].to_dict() for name in found.active if name in configs})
         weights = b"".join(hashes[name] for name in sorted(found.adapter))
         return Fingerprint(base, digest(settings, repr(found.adapter_state), weights).hex())
 
-    def _hash(self, tensors: dict[str, torch.Tensor]) -> dict[str, bytes]:
+    def _hash(self, tensors: dict[str, torch.Tensor], vouched: Container[str]) -> dict[str, bytes]:
+        """A weight that the given fingerprint vouches for is not read, and its name stands for its hash."""
+        readable = {}
         for name, tensor in tensors.items():
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_sparse:
-                raise UncacheableError(
-                    f"its weight {name} is quantised, sharded or offloaded, and cannot be hashed. "
-                    "Give wrap() a fingerprint that changes whenever the weights do"
-                )
-        samples, hashed = _samples(tensors), {}
-        for name, tensor in tensors.items():
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_meta or tensor.is_sparse):
+                readable[name] = tensor
+            elif name in vouched:
+                self._opaque[name] = weakref.ref(tensor)
+            else:
+                self._check_opaque(name, tensor)
+        samples, hashed = _samples(readable), {}
+        for name, tensor in readable.items():
             storage = tensor.untyped_storage()
             state = (tensor.data_ptr(), tensor.shape, tensor.is_inference() or tensor._version, samples[name])
             entry = self._hashed.get(name)
             if entry is None or entry.state != state or entry.storage() is not storage:
-                entry = _Hashed(weakref.ref(storage), state, _hash_tensor(name, tensor))
+                value = name.encode() if name in vouched else _hash_tensor(name, tensor)
+                entry = _Hashed(weakref.ref(storage), state, value)
             hashed[name] = entry
         self._hashed = hashed
-        return {name: entry.value for name, entry in hashed.items()}
+        return {name: hashed[name].value if name in hashed else name.encode() for name in tensors}
+
+    def _check_opaque(self, name: str, tensor: torch.Tensor) -> None:
+        if not self._given:
+            raise UncacheableError(
+                f"its weight {name} is quantised or offloaded, and cannot be hashed. "
+                "Give wrap() a fingerprint that changes whenever the weights do"
+            )
+        # An offloaded weight gets a new placeholder on every pass.
+        if name not in self._opaque or not (tensor.is_meta or self._opaque[name]() is tensor):
+            raise UncacheableError(f"its weight {name} has changed since it was wrapped, and cannot be hashed")
 
 
 @torch.no_grad()

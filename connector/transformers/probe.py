@@ -1,18 +1,21 @@
 """Finds out, by running it on a few tokens, whether a model can go on from a cache that we have rebuilt."""
 
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationMixin
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from tierkv.connector.transformers.cache_map import CacheMap
 from tierkv.connector.transformers.refusal import UncacheableError
 from tierkv.connector.transformers.workspace import Workspace
 
 _HEAD, _TAIL = list(range(10, 15)), list(range(15, 18))
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
 class Engine:
@@ -36,6 +39,8 @@ class Engine:
             raise
         except Exception as error:
             raise UncacheableError(f"a trial run with a cache failed: {error!r}") from error
+        self._cache_layers = _cache_layers(self.config)
+        self.max_tokens, self.past_max_tokens = min(self._length_limits())
         lends = self.map.is_plain and model.device.type == "cpu"
         token_bytes = self.map.groups(1, 1)[0].block_bytes if lends else 0
         self.workspace = Workspace(token_bytes * (getattr(self.config, "max_position_embeddings", None) or 0))
@@ -44,24 +49,50 @@ class Engine:
         model = self.model
         if model.config.is_encoder_decoder:
             raise UncacheableError("it is an encoder-decoder model, whose KV depends on the whole input")
-        if getattr(self.config, "is_causal", True) is False or getattr(
-            self.config, "use_bidirectional_attention", None
-        ) in (True, "all"):
-            raise UncacheableError("its attention is not causal")
-        if type(model).generate is not GenerationMixin.generate:
+        _check_causal(self.config)
+        if type(model).generate is not GenerationMixin.generate or "generate" in vars(model):
             raise UncacheableError("it has a generate method of its own")
+        if (model.tp_size or 1) > 1 or hasattr(model, "_is_fsdp_managed_module") or is_deepspeed_zero3_enabled():
+            raise UncacheableError("it is sharded over several processes, which would have to agree on every hit")
         if not {"cache", "attention_mask"} <= self.arguments.keys():
             raise UncacheableError("its forward method takes no cache or no attention mask")
         if any(hasattr(module, "rope_deltas") for module in model.modules()):
             raise UncacheableError("its positions depend on state that it keeps outside the cache")
 
+    def check_unchanged(self) -> None:
+        """Refuses a model of which the probe's findings no longer hold."""
+        if (self.model.device, self.model.dtype) != self.placement:
+            raise UncacheableError("the model has changed device or dtype since it was wrapped. Wrap it again")
+        if _cache_layers(self.config) != self._cache_layers:
+            raise UncacheableError("the model's layers have changed since it was wrapped. Wrap it again")
+        _check_causal(self.config)
+
+    def _length_limits(self) -> Iterator[tuple[float, str]]:
+        """Lengths past which a token's KV depends on more than the tokens up to it, each with its cause."""
+        yield float("inf"), ""
+        rescales = "this model's rotary embedding changes with the length"
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            if parameters.get("rope_type") == "longrope":
+                yield parameters["original_max_position_embeddings"], rescales
+            elif "dynamic" in str(parameters.get("rope_type")):
+                yield self.config.max_position_embeddings - 1, rescales
+        # Any `sliding_window` in a configuration makes the cache forget, whether or not the model's code masks it. A
+        # trial run would have to be as long as the window.
+        sources = {sys.modules.get(kind.__module__) for module in self.model.modules() for kind in type(module).__mro__}
+        if not any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS):
+            forgets = "this model's cache drops tokens that its attention mask does not hide"
+            yield from ((bundle.window, forgets) for bundle in self.map.bundles if bundle.window)
+
     @torch.no_grad()
     def feed(self, cache: Any, tokens: Sequence[int]) -> torch.Tensor:
         """Adds at least one token to the cache of one row, and returns the last logits."""
-        options = {"logits_to_keep": 1} if "logits_to_keep" in self.arguments else {}
+        options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in self.arguments else {}
         size = 1 if self.stepwise and cache.get_seq_length() else len(tokens)
         for start in range(0, len(tokens), size):
             ids = torch.tensor([tokens[start : start + size]], device=self.model.device)
+            if "position_ids" in self.arguments:
+                options["position_ids"] = torch.arange(ids.shape[1], device=ids.device)[None] + cache.get_seq_length()
             output = self.model(input_ids=ids, cache=cache, use_cache=True, return_dict=True, **options)
         if output.cache is not cache:
             raise UncacheableError("it replaces the cache that it is given")
@@ -112,6 +143,16 @@ class Engine:
             if not self.feed(self.map.build([row], len(_HEAD)), _TAIL[:2]).isnan().any():
                 return True
         return False
+
+
+def _check_causal(config: Any) -> None:
+    bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if bidirectional or getattr(config, "is_causal", True) is False:
+        raise UncacheableError("its attention is not causal")
+
+
+def _cache_layers(config: Any) -> list[tuple[type, int | None]]:
+    return [(type(layer), getattr(layer, "sliding_window", None)) for layer in DynamicCache(config=config).layers]
 
 
 @contextmanager

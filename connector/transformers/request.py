@@ -44,6 +44,10 @@ def read_request(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     pads = _padding(ids, inputs.get("attention_mask"), _ids(config.pad_token_id) - eos)
     if any(pads) and not engine.takes_padding:
         raise UncacheableError("its batch is padded, and this model's KV depends on the padding")
+    if engine.map.states and 0 < min(pads) == ids.shape[1] - 1:
+        raise UncacheableError("each prompt is a single token after padding, so no state stands for the padding")
+    if engine.stepwise and config.prefill_chunk_size:
+        raise UncacheableError("it sets prefill_chunk_size, and this model forgets its state between chunks")
     call = named | {name: value for name, value in extra.items() if value is not None or name not in inputs}
     if config.cache_implementation == "dynamic":
         call["cache_implementation"] = None
@@ -85,23 +89,10 @@ def _padding(ids: torch.Tensor, mask: Any, pad_ids: set[int]) -> list[int]:
     return [int(pad) for pad in pads.tolist()]
 
 
-def stable_length(config: Any) -> float:
-    """Some rotary embeddings change for every token once the sequence passes a length. This is that length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    length = float("inf")
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") == "longrope":
-            length = min(length, parameters["original_max_position_embeddings"])
-        elif "dynamic" in str(parameters.get("rope_type")):
-            length = min(length, config.max_position_embeddings - 1)
-    return length
-
-
 def check_model_state(engine: Engine, allow_hooks: bool) -> None:
     """Refuses a model whose KV, just now, is not a function of its weights and the tokens."""
     model = engine.model
-    if (model.device, model.dtype) != engine.placement:
-        raise UncacheableError("the model has changed device or dtype since it was wrapped. Wrap it again")
+    engine.check_unchanged()
     if torch.is_autocast_enabled(model.device.type):
         raise UncacheableError("autocast is on")
     owner = getattr(model.prepare_inputs_for_generation, "__self__", None)
@@ -114,6 +105,23 @@ def check_model_state(engine: Engine, allow_hooks: bool) -> None:
         if (module._forward_hooks or module._forward_pre_hooks) and module not in outer:
             for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
                 _check_hook(hook, allow_hooks)
+        if "forward" in vars(module) and not (allow_hooks or module in outer or _runs_own_forward(module)):
+            raise UncacheableError(
+                f"a {type(module).__name__} in it has a replaced forward method. "
+                "If that changes nothing, give wrap() allow_hooks=True"
+            )
+    everywhere = torch.nn.modules.module
+    for hook in (*everywhere._global_forward_hooks.values(), *everywhere._global_forward_pre_hooks.values()):
+        _check_hook(hook, allow_hooks)
+
+
+def _runs_own_forward(module: Any) -> bool:
+    """Looks through what accelerate puts round a method to move tensors, and through `torch.compile`."""
+    forward = module.forward
+    if getattr(getattr(forward, "func", None), "__globals__", {}).get("__name__") == "accelerate.hooks":
+        forward = module._old_forward
+    forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    return "_orig_mod" in module._modules or getattr(forward, "__func__", None) is type(module).forward
 
 
 def _check_hook(hook: Any, allow_hooks: bool) -> None:

@@ -57,19 +57,27 @@ class Row:
 
 
 class Run:
+    """`scope_now` is asked before anything is stored, since weights and adapters may change under a run."""
+
     def __init__(
-        self, engine: Engine, store: KVStore, request: Request, scope: dict[str, Any], priority: Priority
+        self,
+        engine: Engine,
+        store: KVStore,
+        request: Request,
+        scope: dict[str, Any],
+        scope_now: Callable[[], dict[str, Any]],
+        priority: Priority,
     ) -> None:
         self._engine, self._map, self._store, self._request = engine, engine.map, store, request
-        self._scope, self._priority = scope, priority
+        self._scope, self._scope_now, self._priority = scope, scope_now, priority
         self._step = store.layout.block_tokens
         self.rows = [Row(prompt, request.columns - len(prompt)) for prompt in request.prompts]
         self._generated: list[Snapshots] = [{} for _ in range(len(self.rows) * request.copies)]
         self._ids: torch.Tensor | None = None
-        self.tokens_seen = 0
+        self._tokens_seen = 0
 
-    def restore(self) -> Any:
-        """The cache to generate from. It leaves at least the last token of each prompt to be computed."""
+    def restore(self) -> None:
+        """Makes the cache to generate from. It leaves at least the last token of each prompt to be computed."""
         if self._map.is_plain and len(self._generated) == 1 and not self.rows[0].pad:
             self.cache = self._restore_in_place(self.rows[0])
         elif self._map.states or self._map.window_layers:
@@ -77,7 +85,6 @@ class Run:
         else:
             self.cache = self._restore_together()
         self._tape = Tape(self.cache, self._map.window_layers)
-        return self.cache
 
     def _load(self, row: Row, tokens: int, out: list[torch.Tensor] | None = None) -> list[torch.Tensor] | None:
         loaded = self._store.load(row.prompt[:tokens], out=out, device=self._map.bundles[0].device, **self._scope)
@@ -111,9 +118,9 @@ class Run:
         columns = min(columns, *(row.pad + row.hit.tokens for row in self.rows))
         for row, tensors in zip(self.rows, loaded, strict=True):
             row.hit = _shorten(row.hit, max(0, columns - row.pad))
-            for i, bundle in enumerate(self._map.bundles if tensors else ()):
-                assert tensors is not None
-                tensors[i] = tensors[i].narrow(bundle.token_axis, 0, row.hit.tokens)
+            if tensors:
+                for i, bundle in enumerate(self._map.bundles):
+                    tensors[i] = tensors[i].narrow(bundle.token_axis, 0, row.hit.tokens)
         return self._build(loaded, columns)
 
     def _restore_apart(self) -> Any:
@@ -150,7 +157,8 @@ class Run:
                 if stop in stops:
                     row.snapshots[stop] = self._snapshot(cache, 0)
             if _nbytes(row.snapshots) > _BUFFER_BYTES:
-                self._save(row, row.prompt[:at], _Source(cache, 0, 0, None), row.snapshots)
+                if self._scope_now() == self._scope:
+                    self._save(row, row.prompt[:at], _Source(cache, 0, 0, None), row.snapshots)
                 row.saved, row.snapshots = at - at % self._step, {}
         row.tape.stop()
         return cache
@@ -168,7 +176,7 @@ class Run:
                     snapshots[position] = self._snapshot(self.cache, i)
                     if len(snapshots) > 1 and _nbytes(snapshots) > _BUFFER_BYTES:
                         del snapshots[next(iter(snapshots))]
-        self.tokens_seen = input_ids.shape[1]
+        self._tokens_seen = input_ids.shape[1]
         return scores
 
     def stop(self) -> None:
@@ -185,7 +193,7 @@ class Run:
 
     def save(self) -> None:
         """Stores each row's prompt and the tokens that it went on with. Of beams, which swap rows, only the prompt."""
-        if self._ids is None:
+        if self._ids is None or self._tokens_seen > self._engine.max_tokens or self._scope_now() != self._scope:
             return
         request = self._request
         columns = min(self._ids.shape[1], int(self.cache.get_seq_length()))

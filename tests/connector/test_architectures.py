@@ -148,3 +148,12 @@ def test_warm_up_prefills_stores_and_pins_once(wrapped, architecture, tmp_path):
         assert_close(generate(model, ids, tokens=1), generate(tiny(architecture), ids, tokens=1))
         assert model.tierkv.last.hits[0].by_tier["host"] == 32
         model.tierkv.close()
+
+
+def test_warm_up_counts_positions_as_generate_does(wrapped):
+    """Left to itself, RoBERTa starts counting after its pad token."""
+    plain, model = tiny("roberta", is_decoder=True), wrapped(tiny("roberta", is_decoder=True))
+    model.tierkv.warm_up([prompt(16)])
+    ids = prompt(3, seed=1, after=prompt(16))
+    assert_close(generate(model, ids), generate(plain, ids))
+    assert model.tierkv.last.cached_tokens == 16

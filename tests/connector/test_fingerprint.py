@@ -5,7 +5,8 @@ import torch
 from peft import IA3Config, LoraConfig, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 
 from tests.connector.models import assert_close, generate, left_padded, prompt, tiny
-from tierkv.connector.transformers import UncachedWarning
+from tierkv import PinError
+from tierkv.connector.transformers import UncachedWarning, fingerprint
 
 IDS = prompt(21)
 
@@ -44,6 +45,13 @@ def test_a_folder_serves_only_the_same_weights_and_configuration(wrapped, tmp_pa
     cached(model)
     model.tierkv.close()
     assert cached(wrapped(other(), tmp_path)) == hit
+
+
+def test_another_release_of_transformers_gives_a_miss(wrapped, monkeypatch):
+    model = wrapped(tiny())
+    cached(model)
+    monkeypatch.setattr(fingerprint.transformers, "__version__", "5.99.0")
+    assert cached(model) == 0
 
 
 def through_data(model):
@@ -155,16 +163,51 @@ def test_virtual_tokens_run_uncached(wrapped, method):
         assert_close(generate(wrapped(model), **call), generate(plain, **call))
 
 
+class Packed(torch.nn.Parameter):
+    pass
+
+
+def packed():
+    model = tiny()
+    model.model.norm.weight = Packed(torch.ones(32))
+    return model
+
+
 def test_weights_that_cannot_be_hashed_need_a_given_fingerprint(wrapped):
-    class Packed(torch.nn.Parameter):
-        pass
-
-    def packed():
-        model = tiny()
-        model.model.norm.weight = Packed(torch.ones(32))
-        return model
-
     with pytest.warns(UncachedWarning, match="model.norm.weight.*fingerprint"):
         wrapped(packed())
     model = wrapped(packed(), fingerprint="v1")
     assert [cached(model), cached(model)] == [0, 20]
+
+
+def test_a_module_with_no_weights_counts_too(wrapped):
+    model = wrapped(tiny())
+    cached(model)
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    assert [cached(model), cached(model)] == [0, 20]
+
+
+@pytest.mark.parametrize("change", [one_element, replaced, lambda model: with_adapters(model).merge_and_unload()])
+def test_a_given_fingerprint_names_only_the_weights_that_were_wrapped(wrapped, tmp_path, change):
+    model = wrapped(tiny(), tmp_path, fingerprint="v1")
+    cached(model)
+    change(model)
+    assert [cached(model.eval()), cached(model)] == [0, 20]
+    model.tierkv.close()
+    assert cached(wrapped(tiny(), tmp_path, fingerprint="v1")) == 20
+
+
+def test_a_packed_weight_that_is_replaced_runs_uncached(wrapped):
+    model = wrapped(packed(), fingerprint="v1")
+    cached(model)
+    model.model.norm.weight = Packed(torch.zeros(32))
+    with pytest.warns(UncachedWarning, match="model.norm.weight has changed"):
+        assert cached(model) == 0
+
+
+def test_weights_that_change_during_a_warm_up_store_nothing(wrapped):
+    model = wrapped(tiny())
+    model.register_forward_pre_hook(lambda *_: one_element(model))
+    with pytest.raises(PinError):
+        model.tierkv.warm_up([IDS])
+    assert model.tierkv.store.lookup(IDS).tokens == 0
