@@ -1,10 +1,13 @@
 import json
 
 import pytest
+import transformers
 
-from tierkv import InputError
+from tierkv import ConfigError, InputError
+from tierkv.cli import demo
 from tierkv.cli.main import main
 from tierkv.demo.document import handbook, read_document
+from tierkv.demo.questions import Answer, load_model
 
 TEXT = "Caf\u00e9 rules\n\nOpen at nine.\nClose at five."
 
@@ -15,6 +18,21 @@ def test_a_new_process_answers_from_disk(tmp_path, capsys):
     runs = json.loads(capsys.readouterr().out)["runs"]
     assert [(run["reused"]["host"], run["reused"]["disk"]) for run in runs] == [(0, 0), (192, 0), (0, 192)]
     assert all(run["text"] and run["disk_bytes"] > 2**20 for run in runs)
+
+
+def test_damaged_weights_are_an_error_that_names_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: None)
+    transformers.GPT2Config(n_layer=1, n_embd=12).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_text("cut short")
+    with pytest.raises(ConfigError, match=f"Cannot load the model '{tmp_path}'.*header"):
+        load_model(str(tmp_path))
+
+
+def test_a_run_that_reused_nothing_says_why(monkeypatch, capsys):
+    answer = Answer("Why?", "Because.", 34, 0.1, {"gpu": 0, "host": 0, "disk": 0}, 0)
+    monkeypatch.setattr(demo, "_in_new_process", lambda job: [answer] * len(job.questions))
+    assert main(["demo", "--tokens", "20"]) == 0
+    assert "Nothing was reused" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

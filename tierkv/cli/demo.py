@@ -73,3 +73,5 @@ def _print(answers: list[Answer]) -> None:
     print(f"\n{format_table(header, rows)}")
     if any(answers[0].reused.values()):
         print("\nThe folder had this document already, so the first run was not cold.")
+    elif not any(any(answer.reused.values()) for answer in answers):
+        print("\nNothing was reused: a hit is a whole number of blocks. Try a longer document, or more --tokens.")

@@ -84,8 +84,9 @@ def load_model(name: str) -> tuple[Any, Any]:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # The readers of weights and of tokenizers each have errors of their own.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ConfigError(f"Cannot load the model {name!r}: {cause}") from None
     return model.to("cuda" if on_gpu else "cpu"), tokenizer
 
 
