@@ -1,12 +1,16 @@
 """The cap on the real files, and what a restart keeps."""
 
+import contextlib
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.audit import audit_idle
 from tests.support.kv import LAYOUT, load, put, sequence
 from tests.support.waiting import wait_for
-from tierkv import ConfigError, Layout
-from tierkv.disk import budget
+from tierkv import ConfigError, DiskError, Layout
+from tierkv.disk import budget, database
 from tierkv.disk.survey import survey
 from tierkv.sizes import MIB
 
@@ -90,3 +94,54 @@ def test_a_sequence_longer_than_the_disk_keeps_its_head_and_says_so(cpu, tmp_pat
     stored = put(store, tokens := sequence("long", 100))
     assert 80 < stored == load(store, tokens).tokens < 200
     assert store.stats().stored_blocks + store.stats().dropped_blocks == 100
+
+
+@pytest.mark.parametrize("write", ["behind", "on_eviction"])
+@pytest.mark.parametrize("host", [4 * MIB, 64 * MIB])
+def test_a_disk_smaller_than_memory_keeps_the_most_recent(cpu, tmp_path, host, write):
+    names = list(range(50))
+    with cpu.open(MEDIUM, tmp_path, host=host, disk=2 * MIB, write=write) as store:
+        fill(store, names)
+        assert load(store, sequence(25, 4)).tokens == 16
+        store.pin(sequence(26, 4))
+        audit_idle(store)
+    assert kept(cpu.open(MEDIUM, tmp_path), [25, 26, *names[-8:]]) == [25, 26, *names[-8:]]
+
+
+def test_a_sequence_that_fits_memory_and_not_the_disk_keeps_its_head_there(cpu, tmp_path):
+    with cpu.open(MEDIUM, tmp_path, disk=MIB) as store:
+        assert put(store, tokens := sequence("long", 100)) == 400
+        audit_idle(store)
+    assert load(cpu.open(MEDIUM, tmp_path), tokens).tokens > 80
+
+
+def test_a_prefix_that_has_aged_out_of_the_disk_can_be_demoted_to_it(cpu, tmp_path):
+    store = cpu.open(MEDIUM, tmp_path, disk=2 * MIB)
+    fill(store, range(30))
+    store.demote(sequence(0, 4))
+    audit_idle(store)
+    assert store.lookup(sequence(0, 4)).by_tier["disk"] == 16
+
+
+def test_a_slow_reader_delays_writes_and_costs_no_block(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "_READER_SECONDS", 0.01)
+    store = cpu.open(MEDIUM, tmp_path, host=0, disk=2 * MIB)
+    fill(store, range(20))
+    store.pin(sequence(19, 4))
+    (shard,) = store._parts.disk._shelf._shards.values()
+    with shard.database.env.begin(), contextlib.suppress(DiskError):
+        fill(store, range(20, 40))
+    store.flush()
+    fill(store, ["after"])
+    assert (store.stats().damaged_files, kept(store, [19, "after"])) == (0, [19, "after"])
+    assert store.stats().tiers["disk"].blocks > 40
+
+
+def test_a_visitor_that_dies_while_reading_costs_no_block(cpu, tmp_path):
+    store = cpu.open(MEDIUM, tmp_path, host=0, disk=2 * MIB)
+    fill(store, range(20))
+    store.pin(sequence(19, 4))
+    visit = "import lmdb, os, sys; txn = lmdb.open(sys.argv[1], subdir=False, readonly=True).begin(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", visit, *tmp_path.glob("blocks*.mdb")], check=True)
+    fill(store, range(20, 40))
+    assert (store.stats().damaged_files, kept(store, [19, 39])) == (0, [19, 39])

@@ -5,14 +5,17 @@ import os
 import random
 import resource
 import shutil
+import time
 
+import lmdb
 import pytest
 
 from tests.support.audit import audit_idle
 from tests.support.damage import damage_block, flip, rewrite, shard_files
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence, tiers
 from tests.support.waiting import Gate, wait_for
-from tierkv import DiskError
+from tierkv import DiskError, Sliding
+from tierkv.disk.database import Database
 from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
 
@@ -183,3 +186,78 @@ def test_a_stalled_read_gives_the_part_that_is_in_memory(cpu, folder, monkeypatc
     gate.open()
     audit_idle(store)
     assert load(store, A).tokens == 24
+
+
+def refuse(monkeypatch, owner, name):
+    def full(*_):
+        raise lmdb.DiskError("No space left on device")
+
+    monkeypatch.setattr(owner, name, full)
+
+
+def test_pins_uses_and_deletions_are_saved_while_no_block_can_be(cpu, folder, clock, monkeypatch):
+    clock.now = time.time()
+    with cpu.open(LAYOUT, folder, _clock=clock) as store:
+        put(store, B)
+        released = store.pin(B)
+        refuse(monkeypatch, Shard, "add")
+        put(store, sequence("unwritten", 6))
+        store.unpin(released.id)
+        store.delete(B)
+        sliding = store.pin(A, Sliding(100))
+        clock.advance(80)
+        load(store, A)
+    clock.advance(80)
+    store = cpu.open(LAYOUT, folder, _clock=clock)
+    assert ([pin.id for pin in store.pins()], load(store, B).tokens) == ([sliding.id], 0)
+
+
+def test_a_sync_that_fails_is_still_owed(cpu, folder, monkeypatch):
+    store, synced = cpu.open(LAYOUT, folder), []
+    put(store, B)
+    refuse(monkeypatch, Database, "sync")
+    with pytest.raises(DiskError):
+        store.flush()
+    monkeypatch.setattr(Database, "sync", lambda database: synced.append(database.path))
+    store.delete(tenant="nobody")
+    assert synced == shard_files(folder)
+
+
+def test_a_flush_syncs_the_names_of_the_files_too(cpu, tmp_path, monkeypatch):
+    store, synced = cpu.open(LAYOUT, tmp_path), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    put(store, A)
+    store.flush()
+    assert synced == [tmp_path.stat().st_ino]
+
+
+@pytest.mark.parametrize("flaw", ["empty pin file", "damaged entry"])
+def test_a_folder_in_need_of_repair_opens_on_a_full_disk(cpu, folder, flaw):
+    if flaw == "empty pin file":
+        (folder / "pins.mdb").touch()
+    else:
+        rewrite(folder, 24, flip, table=b"entries")
+    with no_file_may_grow_past(0), cpu.open(LAYOUT, folder) as store:
+        assert load(store, A[:20]).tokens == 20
+
+
+@pytest.mark.parametrize("moves", [0, 3])
+def test_lowering_the_cap_on_a_full_disk_loses_nothing_that_fits(cpu, tmp_path, monkeypatch, moves):
+    with cpu.open(LAYOUT, tmp_path) as store:
+        for tokens in [A, *(sequence(i, 8) for i in range(80)), B]:
+            put(store, tokens)
+        store.pin(A)
+    room, add = iter(range(moves, -1, -1)), Shard.add
+
+    def add_until_full(shard, records):
+        if not next(room, 0):
+            raise lmdb.DiskError("No space left on device")
+        return add(shard, records)
+
+    monkeypatch.setattr(Shard, "add", add_until_full)
+    with cpu.open(LAYOUT, tmp_path, disk=500_000) as store:
+        assert (load(store, A).tokens, load(store, B).tokens) == (24, 24)
+        store.delete(A)
+    monkeypatch.undo()
+    store = cpu.open(LAYOUT, tmp_path, disk=500_000)
+    assert (load(store, A).tokens, load(store, B).tokens, store.stats().file_bytes <= 500_000) == (0, 24, True)

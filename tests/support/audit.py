@@ -70,9 +70,8 @@ def _audit_tier(directory, tier, rows):
         assert tier.size[block] or not (complete or tier.leases[block])
         assert not (complete and block in tier.filling)
         if tier.size[block] and not (block in queued or block in tier.leaving or block in pinned):
-            tie = (
-                index.holds[block] or tier.leases[block] or (tier is directory.tiers.last and index.first_child[block])
-            )
+            needed = tier is directory.tiers.last and directory.placement.needed_by_children(block)
+            tie = index.holds[block] or tier.leases[block] or needed
             assert tie or block in directory.backlog.writing, "a block can never be evicted"
     if tier.pages:
         spans = [span for block in here for span in directory.placement.spans(tier, block)]

@@ -37,8 +37,15 @@ class Backlog:
             self._owed[block] = _ON_FLUSH
 
     def note_use(self, block: int) -> None:
+        """A block that the disk has let go of, or never had room for, is owed to it again."""
         if self._tiers.disk and self._tiers.disk.size[block]:
             self.used.add(block)
+        elif self._tiers.disk and not self._owed[block]:
+            self.note_put(block)
+
+    def bound_for_disk(self, block: int) -> bool:
+        """Whether the disk has a block or is owed it."""
+        return bool(self._owed[block] or self._index.where[block] & DISK)
 
     def want(self, block: int, urgent: bool = False) -> None:
         if self._tiers.disk and self._index.key[block]:

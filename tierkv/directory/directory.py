@@ -91,6 +91,8 @@ class Directory:
     def demote(self, prefix: Prefix, to: Tier | None) -> None:
         """Evicts a prefix from the tiers above `to`. With nowhere to go, it becomes the first to leave."""
         blocks = self.index.tail_first(self._own_blocks(prefix))
+        for block in reversed(blocks):
+            self.backlog.note_put(block)  # It may have aged out of the disk while it was in memory.
         for tier in self.tiers.named.values():
             if tier is to:
                 break

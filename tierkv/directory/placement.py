@@ -11,7 +11,7 @@ from tierkv.clock import Clock
 from tierkv.directory.backlog import Backlog
 from tierkv.directory.departures import Departures
 from tierkv.directory.index import Index
-from tierkv.directory.tier import DISK, HOST, TRANSIT, Capacities, Move, Tier, Tiers
+from tierkv.directory.tier import DISK, GPU, HOST, TRANSIT, Capacities, Move, Tier, Tiers
 from tierkv.results import Reason
 from tierkv.spans import Spans
 
@@ -99,11 +99,17 @@ class Placement:
         if not (
             self.index.holds[block]
             or tier.pins[block]
-            or (tier is self.tiers.last and self.index.first_child[block])
+            or (tier is self.tiers.last and self.needed_by_children(block))
             or (block in self.backlog.writing and not self.tiers.disk_open)
         ):
             tier.start_leaving(block)
             self.settle(block)
+
+    def needed_by_children(self, block: int) -> bool:
+        """Whether the last tier must keep a block. Children that are only in memory can do with its copy there."""
+        if self.tiers.disk and self.index.where[block] & (GPU | HOST):
+            return any(map(self.backlog.bound_for_disk, self.index.children(block)))
+        return bool(self.index.first_child[block])
 
     def reserve(self, tier: Tier, block: int, size: int = 0, ahead: int = 0) -> Tier | NoRoom:
         """Takes room for a copy, leased until `finish` or `fail`. If it must evict, it does so for `ahead` bytes."""
@@ -203,12 +209,20 @@ class Placement:
                 if tier.size[block]:
                     self._settle_copy(tier, block)
             self.backlog.route(block)
+            if self.tiers.disk and not self.backlog.bound_for_disk(block):
+                self._loosen(self.tiers.disk, index.parent[block])
             if index.where[block] or index.holds[block] or index.first_child[block]:
                 return
             if any(tier.size[block] or tier.pins[block] for tier in self.tiers.all):
                 return
             self.backlog.forget(block)
             block = index.remove(block)
+
+    def _loosen(self, tier: Tier, block: int) -> None:
+        """Lets a complete copy that nothing ties be evicted again."""
+        free = not (tier.pins[block] or self.index.holds[block] or block in tier.leaving)
+        if free and self.index.where[block] & tier.bit & ~TRANSIT:
+            tier.order.put_back(block)
 
     def _settle_copy(self, tier: Tier, block: int) -> None:
         complete = self.index.where[block] & tier.bit
@@ -217,8 +231,7 @@ class Placement:
         if complete and tier.leaving.get(block) and self._needs_copy_below(tier, block):
             self.backlog.hurry(block, tier)
         elif complete and block not in tier.leaving:
-            if not (tier.pins[block] or self.index.holds[block] or tier is self.tiers.transit):
-                tier.order.put_back(block)
+            self._loosen(tier, block)
         elif not tier.leases[block]:
             tier.evicted += bool(complete)
             self._withdraw(block, tier.bit, Reason.EVICTED)
@@ -231,4 +244,8 @@ class Placement:
         where = self.index.where[block]
         if tier is self.tiers.gpu and (where & (HOST | TRANSIT) or self.tiers.host):
             return not where & (HOST | TRANSIT)
-        return self.tiers.disk_open and not where & DISK
+        disk = self.tiers.disk
+        if not (disk and disk.open) or where & DISK:
+            return False
+        # One that has aged out of the disk already is older than all that it would displace there.
+        return self.backlog.bound_for_disk(block) or disk.free >= self.index.kind[block].nbytes

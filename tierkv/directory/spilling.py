@@ -73,7 +73,11 @@ class Spilling:
     def admit_write(self, move: Move, size: int) -> bool:
         """Reserves room for a record. If there is none, the move has ended."""
         assert move.target is not None
-        room = self._placement.reserve(move.target, move.block, size) if self._index.key[move.block] else NoRoom.AT_ALL
+        # A record without its parent's is of no use after a restart, so it is worth no other record's room.
+        parent = self._index.parent[move.block]
+        fits = move.target.free >= size or not parent or self._backlog.bound_for_disk(parent)
+        wanted = fits and self._index.key[move.block]
+        room = self._placement.reserve(move.target, move.block, size) if wanted else NoRoom.AT_ALL
         if room is NoRoom.YET:
             self._placement.fail(move)
         elif room is NoRoom.AT_ALL:

@@ -7,6 +7,8 @@ reads first.
 import contextlib
 import mmap
 import os
+import re
+import time
 from pathlib import Path
 
 import lmdb
@@ -17,6 +19,7 @@ from tierkv.disk.record import DamageError
 PAGE_BYTES = mmap.PAGESIZE
 MAX_READERS = 126
 LOCK_FILE_BYTES = 16384
+_READER_SECONDS = 1.0
 
 # Errors that say the file is bad, not that the disk is full or failing.
 CORRUPTION = (
@@ -90,11 +93,23 @@ class Database:
             raise DamageError(f"{self.path.name} was cut short or deleted while in use")
         self._length = max(self._length, status.st_size)
 
-    def nudge(self) -> None:
-        """LMDB reuses the pages that a transaction freed only two transactions later. This is the one between."""
-        with self.env.begin(write=True) as txn:
+    def reclaim(self) -> None:
+        """Makes the pages freed so far fit for use, after a `MapFullError`. Raises if a reader goes on holding them."""
+        self._wait_for_readers()
+        # LMDB reuses the pages that a transaction freed only two transactions later. This is the one between.
+        with contextlib.suppress(lmdb.MapFullError), self.env.begin(write=True) as txn:
             txn.put(b"nudge", b"")
             txn.delete(b"nudge")
+        self._wait_for_readers()
+
+    def _wait_for_readers(self) -> None:
+        """Until none has an outdated view. A reader may be a visitor from another process, even a dead one."""
+        latest, deadline = self.env.info()["last_txnid"], time.monotonic() + _READER_SECONDS
+        self.env.reader_check()
+        while any(int(view) < latest for view in re.findall(r" (\d+)$", self.env.readers(), re.MULTILINE)):
+            if time.monotonic() > deadline:
+                raise OSError(f"a slow reader holds the free pages of {self.path.name}")
+            time.sleep(0.001)
 
     def sync(self) -> None:
         self.env.sync(True)

@@ -1,11 +1,14 @@
 """The cache folder: whose it is, which files it has, and the lock that gives it one owner."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import logging
 import os
 import re
+import weakref
+from functools import partial
 from pathlib import Path
 
 from tierkv.errors import FolderError
@@ -76,6 +79,14 @@ class Folder:
                 raise self.in_use_error() from None
         else:
             self._lock = lock
+            os.register_at_fork(after_in_child=partial(Folder._disown, weakref.ref(self)))
+
+    @staticmethod
+    def _disown(reference: "weakref.ref[Folder]") -> None:
+        """A forked child shares the lock, and would keep the folder from its next owner if this one were killed."""
+        if (folder := reference()) and folder._lock is not None:
+            os.close(folder._lock)
+            folder._lock = None
 
     def in_use_error(self) -> FolderError:
         return FolderError(
@@ -104,9 +115,20 @@ class Folder:
                     total += (self.path / name).stat().st_size
         return total
 
+    def sync(self) -> None:
+        """Syncing a file does not sync its name, nor the removal of another."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some file systems have no such thing.
+                raise
+        finally:
+            os.close(descriptor)
+
     def close(self) -> None:
         if self._lock is not None:
-            # Closing alone would leave the lock with any forked child.
+            # Closing alone would leave the lock with a child that was forked outside Python.
             fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
             self._lock = None

@@ -1,5 +1,6 @@
 """Pins on disk."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Mapping
@@ -56,14 +57,14 @@ class PinFile:
         self.losses = 0
 
     def load(self) -> dict[str, PinRecord]:
-        if not self._path.exists():
+        if not self._path.exists() or not self._path.stat().st_size:  # A full disk can leave it empty.
             return {}
         try:
             self._database = Database(self._path, self._max_bytes)
             records, damaged = read_pins(self._database)
             for name in damaged:
                 _log.warning("The record of pin %r is damaged. The pin is dropped.", name)
-                with self._database.env.begin(write=True) as txn:
+                with contextlib.suppress(lmdb.Error), self._database.env.begin(write=True) as txn:
                     txn.delete(name)
         except database.CORRUPTION as error:
             self._lose(error)
@@ -83,7 +84,7 @@ class PinFile:
             return False
         return True
 
-    def _write(self, items: list[tuple[str, PinRecord | None]]) -> None:
+    def _write(self, items: list[tuple[str, PinRecord | None]], reclaimed: bool = False) -> None:
         self._database = self._database or Database(self._path, self._max_bytes)
         try:
             with self._database.env.begin(write=True) as txn:
@@ -94,6 +95,9 @@ class PinFile:
                     else:
                         txn.delete(name)
         except lmdb.MapFullError as error:
+            if not reclaimed:
+                self._database.reclaim()
+                return self._write(items, reclaimed=True)
             if len(items) == 1:
                 raise DamageError(str(error)) from None
             self._write(items[: len(items) // 2])

@@ -1,5 +1,6 @@
 """The records of a folder, over its several files. An address names a file and a serial in it."""
 
+import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -65,7 +66,8 @@ class Shelf:
             if damaged := [serial for serial, entry in found if not entry]:
                 _log.warning("%s has %d damaged entries. Their blocks are dropped.", path, len(damaged))
                 self.damaged_entries += len(damaged)
-                self._change(number, Shard.remove, damaged)
+                with contextlib.suppress(OSError, lmdb.Error):  # On a full disk they wait for the next scan.
+                    self._change(number, Shard.remove, damaged)
             if number in self._shards:
                 yield from ((number << _SERIAL_BITS | serial, entry) for serial, entry in found if entry)
 
@@ -84,7 +86,7 @@ class Shelf:
             try:
                 serials = shard.add(records)
             except lmdb.MapFullError:
-                shard.database.nudge()
+                shard.database.reclaim()
                 serials = shard.add(records)
         except lmdb.MapFullError:
             self._current = 0
@@ -132,20 +134,26 @@ class Shelf:
                 self._change(number, Shard.mark_used, items[start : start + _BATCH])
 
     def _change(self, number: int, change: Callable[[Shard, list[_Item]], Any], items: list[_Item]) -> None:
-        """Even a removal needs free pages in LMDB, so a batch that finds none is halved."""
+        """Even a removal needs free pages, so a batch that finds none in the file or on the disk is halved."""
         if not (shard := self._shards.get(number)):
             return
         self._unsynced.add(number)
         try:
-            change(shard, items)
-        except lmdb.MapFullError as error:
+            try:
+                change(shard, items)
+            except lmdb.MapFullError:
+                shard.database.reclaim()
+                change(shard, items)
+        except database.CORRUPTION as error:
+            self._lose(number, error)
+        except lmdb.Error as error:
             if len(items) > 1:
                 self._change(number, change, items[: len(items) // 2])
                 self._change(number, change, items[len(items) // 2 :])
+            elif not isinstance(error, lmdb.MapFullError):
+                raise
             elif change is Shard.remove:
                 self._lose(number, error)
-        except database.CORRUPTION as error:
-            self._lose(number, error)
 
     def _lose(self, number: int, error: Exception) -> None:
         path = self._folder.shard_path(number)
@@ -163,7 +171,10 @@ class Shelf:
         return bool(self._retired)
 
     def repack(self) -> Iterator[tuple[int, int]]:
-        """Empties and deletes the retired files. Yields each old address with its new one, or with 0."""
+        """Empties and deletes the retired files. Yields each old address with its new one, or with 0.
+
+        If the disk fails it raises, and the files that are left can still be read.
+        """
         for number in sorted(self._retired):
             if shard := self._shards.get(number):
                 for serial, entry in list(shard.scan()):
@@ -172,11 +183,11 @@ class Shelf:
                         try:
                             record = shard.read(serial, np.empty(entry.kind.nbytes + HEADER_BYTES, np.uint8))
                             yield address, self.add([(entry, record)])[0]
-                        except (NoSpaceError, OSError, lmdb.Error, DamageError):
+                        except (NoSpaceError, *database.CORRUPTION):
                             yield address, 0
                 self._shards.pop(number).database.close()
                 database.remove(self._folder.shard_path(number))
-        self._retired.clear()
+            self._retired.remove(number)
 
     def check_files(self) -> None:
         for number, shard in list(self._shards.items()):
@@ -189,6 +200,7 @@ class Shelf:
         for number in self._unsynced & self._shards.keys():
             self._shards[number].database.sync()
         self._unsynced.clear()
+        self._folder.sync()
 
     def close(self) -> None:
         while self._shards:

@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import lmdb
 
-from tierkv.directory.directory import Found
+from tierkv.directory.directory import Directory, Found
+from tierkv.directory.tier import Tier
 from tierkv.disk.budget import Budget, least_cap
 from tierkv.disk.codec import Geometry, warm_up
 from tierkv.disk.folder import Folder
@@ -113,12 +114,22 @@ class DiskTier:
                 f"disk={format_size(self.cap)}. Nothing was changed. Open it with a larger size and release some."
             )
         if self._shelf.needs_repacking:
-            self.writer.empty_trash()
-            blocks = {disk.place[block]: block for block in directory.index.blocks.values() if disk.size[block]}
-            for old, new in self._shelf.repack():
-                disk.place[blocks[old]] = new
-            directory.spilling.lose_all(disk, lambda address: not address)
+            try:
+                self._repack(directory, disk)
+            except (OSError, lmdb.Error) as error:
+                _log.warning("%s stays above its cap until it is next opened: %s", self.folder.path, error)
         self.writer.note_losses()
+
+    def _repack(self, directory: Directory, disk: Tier) -> None:
+        self.writer.empty_trash()
+        blocks = {disk.place[block]: block for block in directory.index.blocks.values() if disk.size[block]}
+        try:
+            for old, new in self._shelf.repack():
+                # If the old file has to stay, its copy must not outlive a deletion of the block.
+                directory.backlog.discard_record(blocks[old])
+                disk.place[blocks[old]] = new
+        finally:
+            directory.spilling.lose_all(disk, lambda address: not address)
 
     def persist(self, blocks: list[int], deadline: Deadline, sync: bool = False) -> None:
         """Waits until the disk has had `blocks` and every change so far. Called with the lock held."""
@@ -131,15 +142,16 @@ class DiskTier:
                 blocks.pop()
             return not blocks
 
-        def wait(ticket: int) -> None:
-            if not traffic.wait_until(lambda: writer.served >= ticket and (writer.error or written()), deadline):
+        def wait(ticket: int, done: Callable[[], object]) -> None:
+            if not traffic.wait_until(lambda: writer.served >= ticket and done(), deadline):
                 raise DiskError(f"The disk under {self.folder.path} did not finish its writes in time.")
-            if writer.error:
-                raise DiskError(f"The disk under {self.folder.path} takes no writes: {writer.error}")
 
         if not written():
-            wait(writer.ticket())
-        wait(writer.ticket(sync))
+            wait(writer.ticket(), lambda: writer.error or written())
+        error = None if written() else writer.error
+        wait(writer.ticket(sync), lambda: True)
+        if error := error or writer.promise_error:
+            raise DiskError(f"The disk under {self.folder.path} takes no writes: {error}")
 
     def close(self, timeout: float) -> None:
         """If a thread is stuck in the files, they and the lock on the folder stay open until the process ends."""
@@ -148,6 +160,9 @@ class DiskTier:
             if not (self.writer.stop(timeout) and self._traffic.reader.workers.close(timeout)):
                 _log.warning("A thread is stuck on the disk, so %s stays locked.", self.folder.path)
                 return
+            # These refer back to the arenas, which must go now and not when the collector next looks for cycles.
+            self._traffic.reader = self._traffic.writer = None
+            del self.writer
         self._shelf.close()
         self._pin_file.close()
         self.folder.close()

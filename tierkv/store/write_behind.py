@@ -25,6 +25,14 @@ _TICK = 1.0  # Seconds between saves of recency, and between tries at a failing 
 _SPACE_TRIES = 8
 
 
+def _attempt(step: Callable[[], None]) -> Exception | None:
+    try:
+        step()
+    except Exception as error:  # A full or failing disk, most likely. Whatever it is, the thread lives on.
+        return error.with_traceback(None)
+    return None
+
+
 class WriteBehind:
     """It works in rounds: encode a batch, remove what was evicted or deleted, add the batch, save pins and recency.
 
@@ -42,6 +50,7 @@ class WriteBehind:
         self._stopping = self._sync = False
         self._tickets = self.served = 0
         self.error: Exception | None = None  # Why the last round failed, if it did.
+        self.promise_error: Exception | None = None  # The same, if it left a deletion, a pin or a sync undone.
 
     def start(self, threads: int, after_round: Callable[[], None]) -> None:
         self._encoders, self._threads = Workers("encode", threads), threads
@@ -92,23 +101,18 @@ class WriteBehind:
             self._directory.spilling.set_disk_open(True)
             pending = self._directory.spilling.begin_writes(self._batch_bytes)
             encodings = self._encode(pending)
-        error = None
-        try:
-            self._write(pending, [record for encoding in encodings for record in encoding.result()])
-            self._pins.save()
-            if thorough:
-                self._next_tick = time.monotonic() + _TICK
-                self._shelf.check_files()
-                self._save_recency()
-            if sync:
-                self._shelf.sync()
-                self._pins.file.sync()
-        except Exception as failure:  # A full or failing disk, most likely. Whatever it is, the thread lives on.
-            error = failure
+        # A disk with no room for blocks often has room for the rest, so each step is tried whatever became of the last.
+        block_error = _attempt(lambda: self._write(pending, [r for encoding in encodings for r in encoding.result()]))
+        promise_errors = [_attempt(self.empty_trash), _attempt(self._pins.save)]
+        recency_error = _attempt(self._tick) if thorough else None
+        promise_errors += [_attempt(self._shelf.sync), _attempt(self._pins.file.sync)] if sync else []
+        promise_error = next(filter(None, promise_errors), None)
+        error = block_error or promise_error or recency_error
         for encoding in encodings:
             encoding.exception()  # Its pages stay leased for as long as it reads them.
         with self._shared.lock:
-            self.served = ticket
+            self.served, self.promise_error = ticket, promise_error
+            self._sync |= sync and promise_error is not None
             self._end_round(pending, error)
             self._after_round()
             self._shared.lock.notify_all()
@@ -191,6 +195,11 @@ class WriteBehind:
             with self._shared.lock:
                 self._backlog.trash += trash
 
+    def _tick(self) -> None:
+        self._next_tick = time.monotonic() + _TICK
+        self._shelf.check_files()
+        self._save_recency()
+
     def _save_recency(self) -> None:
         index, disk = self._directory.index, self._directory.tiers.disk
         assert disk is not None
@@ -198,7 +207,12 @@ class WriteBehind:
             blocks, self._backlog.used = self._backlog.used, set()
             skew = self._directory.clock.skew()
             uses = [(disk.place[b], bool(index.low[b]), index.used_at[b] + skew) for b in blocks if disk.place[b]]
-        self._shelf.mark_used(uses)
+        try:
+            self._shelf.mark_used(uses)
+        except Exception:
+            with self._shared.lock:
+                self._backlog.used.update(block for block in blocks if disk.size[block])
+            raise
 
     def note_losses(self) -> None:
         disk, counters = self._directory.tiers.disk, self._shared.counters
