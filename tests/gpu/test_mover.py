@@ -4,10 +4,11 @@ import torch
 from tests.support.audit import audit_idle
 from tests.support.kv import BLOCK, LAYOUT, assert_same, kv_for, load, put, sequence, tiers
 from tests.support.late_device import COMPUTE, LAUNCH_FAILURE, LateDevice
-from tierkv import DeviceError, KVStore
+from tierkv import DeviceError, InputError, KVStore
 from tierkv.gpu import cuda, device
 from tierkv.gpu.mover import Run, merge, pair
 from tierkv.spans import Span
+from tierkv.store import tensors
 
 A, B = sequence("a", 4), sequence("b", 4)
 
@@ -105,7 +106,7 @@ def test_no_cuda_call_is_made_during_a_graph_capture(late):
     late.device.paused = {COMPUTE}
     store.put(A, late.to_device(kv_for(A)))
     late.device.is_capturing = True
-    assert store.lookup(A).tokens == 0
+    assert (store.lookup(A).tokens, store.stats().timeouts) == (0, 0)
     with pytest.raises(DeviceError, match="capturing"):
         store.get(A)
     late.device.is_capturing, late.device.paused = False, set()
@@ -157,3 +158,25 @@ def test_a_real_store_follows_the_callers_stream():
             store.put(tokens, source.clone())
         for tokens in (A, B):
             assert_same(store.get(tokens), kv_for(tokens))
+
+
+def test_running_out_of_device_memory_for_the_result_gives_a_miss(late, monkeypatch):
+    def empty(group, tokens, device, real=tensors._empty):
+        if tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(group, tokens, device)
+
+    store = late.open(LAYOUT)
+    put(store, A)
+    monkeypatch.setattr(tensors, "_empty", empty)
+    assert (load(store, A).tokens, store.stats().device_errors) == (0, 1)
+
+
+def test_a_device_that_is_not_there_is_refused_by_name(cpu):
+    with pytest.raises(InputError, match="cuda:99"):
+        cpu.open(LAYOUT).get(A, device="cuda:99")
+
+
+def test_nothing_is_still_queued_for_the_pages_when_the_store_opens(late):
+    late.open(LAYOUT, gpu=8 * BLOCK)
+    assert not late.device.streams[COMPUTE]

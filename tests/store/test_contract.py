@@ -218,3 +218,17 @@ def test_stats_count_what_happened(cpu):
     host = stats.tiers["host"]
     assert (host.capacity_bytes, host.used_bytes, host.blocks) == (4 * BLOCK, 4 * BLOCK, 4)
     assert (host.hit_tokens, host.evicted_blocks) == (16, 1)
+
+
+def test_inference_mode_and_the_default_device_make_no_difference(cpu, tmp_path):
+    tokens = sequence("a", 3)
+    kv = kv_for(tokens)
+    with torch.inference_mode():
+        out = torch.zeros_like(kv)
+        with torch.device("meta"):
+            store = cpu.open(LAYOUT, tmp_path)
+            store.put(tokens, kv)
+    with torch.device("meta"):
+        found = store.get(tokens), store.get(tokens, out=out)
+    for tensor in found:
+        assert_same(tensor, kv)

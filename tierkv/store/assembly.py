@@ -22,7 +22,7 @@ from tierkv.settings import Settings
 from tierkv.sizes import MIB, format_size
 from tierkv.store.disk_tier import DiskTier
 from tierkv.store.pinning import Pinning
-from tierkv.store.shared import Deadline, Shared
+from tierkv.store.shared import LONGEST_SECONDS, Deadline, Shared
 from tierkv.store.traffic import Gpu, Traffic
 
 _log = logging.getLogger("tierkv")
@@ -51,6 +51,8 @@ class Assembly:
     def __init__(self, layout: Layout, settings: Settings, clock: Clock, device: Device | None, shared: bool) -> None:
         self.keys = KeyMaker(layout)
         self.disk: DiskTier | None = None
+        self._callers: list[int] = []  # The thread of each call in progress.
+        self._late_close: Deadline | None = None
         sizes = _capacities(layout, self.keys, settings)
         if device is None and (settings.gpu or settings.device):
             device = CudaDevice(settings.device or "cuda")
@@ -59,7 +61,7 @@ class Assembly:
             gpu = _open_gpu(device, arena, settings, undo) if device else None
             if settings.has_disk:
                 self.disk = DiskTier(settings, self.keys.groups)
-                undo.callback(self.disk.close, settings.timeout + 1)
+                undo.callback(self.disk.close, _grace(settings))
                 sizes = Capacities(
                     sizes.page_bytes, sizes.gpu, sizes.host, sizes.transit, self.disk.budget.record_bytes
                 )
@@ -77,7 +79,9 @@ class Assembly:
             self._closing = threading.Event()
             if settings.max_idle:
                 period = min(max(settings.max_idle / 10, 0.01), 10)
-                threading.Thread(target=self._sweep, args=(period,), name="tierkv-idle", daemon=True).start()
+                sweeper = threading.Thread(target=self._sweep, args=(period,), name="tierkv-idle", daemon=True)
+                sweeper.start()
+                undo.callback(sweeper.join, _grace(settings))
             self._undo = undo.pop_all()
 
     def _sweep(self, period: float) -> None:
@@ -104,9 +108,29 @@ class Assembly:
         if not traffic.wait_until(lambda: all(job.ended for job in jobs), deadline):
             raise DeviceError("The device did not finish its copies in time.")
 
+    def begin_call(self) -> None:
+        """Keeps the parts whole until `end_call`. Called with the lock held."""
+        self._callers.append(threading.get_ident())
+
+    def end_call(self) -> None:
+        with self.shared.lock:
+            try:
+                self.traffic.pump()
+            finally:
+                self._callers.remove(threading.get_ident())
+                self.shared.lock.notify_all()
+            late = None if self._callers else self._late_close
+        if late:
+            self.close(Deadline(max(late.left, self.shared.timeout)))
+
     def close(self, deadline: Deadline) -> None:
+        """If calls outlast the deadline, the last of them does the closing: they may be using the streams and files."""
         self._closing.set()
         with self.shared.lock:
+            interrupted = threading.get_ident() in self._callers  # By a signal handler, so waiting would not help.
+            if interrupted or not self.shared.lock.wait_for(lambda: not self._callers, deadline.left):
+                self._late_close = deadline
+                return
             while self.traffic.prefetches:
                 self.traffic.prefetches.pop().close()
             try:
@@ -116,12 +140,19 @@ class Assembly:
         self._undo.close()
 
 
+def _grace(settings: Settings) -> float:
+    """How long the threads and the device get to end what they have begun."""
+    return min(settings.timeout, LONGEST_SECONDS) + 1
+
+
 def _open_gpu(device: Device, arena: HostArena, settings: Settings, undo: contextlib.ExitStack) -> Gpu:
     mover = Mover(device, arena.tensor)
-    undo.callback(_close_mover, mover, settings.timeout + 1)
+    undo.callback(_close_mover, mover, _grace(settings))
     try:
+        # The check waits for this stream, so no write by the pages' last owner can land on a put from another.
+        pages = device.empty(settings.gpu)
         mover.check_round_trip(_DEVICE_CHECK_SECONDS)
-        return Gpu(mover, device.empty(settings.gpu))
+        return Gpu(mover, pages)
     except torch.OutOfMemoryError:
         raise DeviceError(f"The device has no room for gpu={format_size(settings.gpu)}. Lower it.") from None
     except RuntimeError as error:

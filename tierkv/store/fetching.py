@@ -1,5 +1,6 @@
 """One `load`: from a prefix to tensors, settling for a shorter hit when a block fails."""
 
+import logging
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tierkv.store import tensors
 from tierkv.store.traffic import Traffic
 from tierkv.store.transfers import run_load
 
+_log = logging.getLogger("tierkv")
 _TRIES = 3
 
 
@@ -32,6 +34,12 @@ def fetch(traffic: Traffic, layout: Layout, prefix: Prefix, out: Any, device: to
                 tensors.target_part(chain, tokens, o, place) for chain, o in zip(prefix.chains, outs, strict=False)
             ]
             failed_at = run_load(traffic, loading, tensors.with_spine(parts, prefix))
+        except torch.OutOfMemoryError as error:
+            _log.warning("The device has no room for %d tokens of KV, so they count as a miss: %s", tokens, error)
+            with shared.lock:
+                shared.counters.device_errors += 1
+            limit = 0
+            continue
         finally:
             with shared.lock:
                 loading.close()
@@ -54,6 +62,6 @@ def _device(traffic: Traffic, outs: list[torch.Tensor | None], asked: torch.devi
         own = traffic.gpu.pages.device if traffic.gpu else torch.device("cpu")
         return own if given is None else given.device
     try:
-        return torch.device(asked)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"device={asked!r} is not a torch device: {error}") from None
+        return torch.empty(0, device=asked).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # Torch's ways to say that it has none.
+        raise InputError(f"device={asked!r} is not a torch device that is here: {error}") from None

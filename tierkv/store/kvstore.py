@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -55,7 +56,7 @@ class KVStore:
         )
         self._lock = self._parts.shared.lock
         self._pid = os.getpid()
-        self._calls = 0
+        self._closing = threading.RLock()
         if self._parts.disk or self._parts.traffic.gpu or settings.get("max_idle"):
             atexit.register(self.close)
 
@@ -75,23 +76,20 @@ class KVStore:
         with self._lock:
             if (parts := self._parts) is None:
                 raise ClosedError("The store is closed.")
-            if uses_device and parts.traffic.gpu and parts.traffic.gpu.mover.device.capturing():
+            if uses_device and parts.traffic.capturing():
                 raise DeviceError("The store cannot move blocks while this thread is capturing a CUDA graph.")
             parts.traffic.pump()
-            self._calls += 1
+            parts.begin_call()
         try:
             yield parts
         finally:
-            with self._lock:
-                self._calls -= 1
-                parts.traffic.pump()
-                self._lock.notify_all()
+            parts.end_call()
 
     def _prefix(self, parts: Assembly, tokens: Tokens, tenant: str, adapter: str, media: Media | None) -> Prefix:
         """Also waits for those of its blocks that a `put` has started to copy, so that one reads one's own writes."""
         prefix, directory = parts.keys.prefix(tokens, tenant, adapter, media), parts.shared.directory
         with self._lock:
-            if arriving := directory.arriving(prefix):
+            if (arriving := directory.arriving(prefix)) and not parts.traffic.capturing():
                 deadline = Deadline(parts.shared.timeout)
                 parts.traffic.wait_until(lambda: not any(map(directory.is_arriving, arriving)), deadline)
         return prefix
@@ -284,12 +282,15 @@ class KVStore:
         if os.getpid() != self._pid:
             return
         deadline = _deadline(timeout, _FLUSH_SECONDS)
-        with self._lock:
-            parts, self._parts = self._parts, None
-            self._lock.wait_for(lambda: not self._calls, deadline.left)
-        if parts:
-            atexit.unregister(self.close)
-            parts.close(deadline)
+        if self._closing.acquire(timeout=deadline.left):
+            try:
+                with self._lock:
+                    parts, self._parts = self._parts, None
+                if parts:
+                    parts.close(deadline)
+                    atexit.unregister(self.close)
+            finally:
+                self._closing.release()
 
 
 def _deadline(timeout: float | None, default: float) -> Deadline:

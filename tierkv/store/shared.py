@@ -8,6 +8,8 @@ from tierkv.directory.directory import Directory
 from tierkv.host.arena import HostArena
 from tierkv.results import TIER_NAMES
 
+LONGEST_SECONDS = 1e8  # The standard library's waits overflow at some hundreds of years.
+
 
 @dataclass
 class Counters:
@@ -35,7 +37,7 @@ class Shared:
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self._seconds = min(seconds, LONGEST_SECONDS)
         self.renew()
 
     def renew(self) -> None:

@@ -40,6 +40,10 @@ class Traffic:
     def memory(self, tier: Tier) -> torch.Tensor:
         return self.gpu.pages if self.gpu and tier is self._directory.tiers.gpu else self.shared.arena.tensor
 
+    def capturing(self) -> bool:
+        """Whether this thread is capturing a CUDA graph, and so can neither start a copy nor see one end."""
+        return self.gpu is not None and self.gpu.mover.device.capturing()
+
     @property
     def staging_full(self) -> bool:
         """Whether the device buffers of the copies in flight have reached their bound."""
@@ -71,7 +75,7 @@ class Traffic:
         self._directory.pins.expire()
         if self.writer:
             self.writer.check_stall()
-        if self.gpu and not self.gpu.mover.device.capturing():
+        if self.gpu and not self.capturing():
             self._poll(self.gpu.mover)
             self.step_prefetches(on_device=True)
             self.start_copies(self._directory.spilling.begin_spills())
@@ -126,7 +130,7 @@ class Traffic:
 
     def wait(self, deadline: Deadline, at_most: float = _LONGEST_NAP) -> bool:
         """Lets go of the lock until something may have changed. False if the time is up."""
-        if self.gpu and not self.gpu.mover.device.capturing():
+        if self.gpu and not self.capturing():
             self.start_copies(self._directory.spilling.begin_spills())
         if self.writer:
             self.writer.wake_if_needed()
