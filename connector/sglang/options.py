@@ -1,0 +1,50 @@
+"""The back end's settings, from SGLang's extra config."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tierkv.errors import ConfigError
+from tierkv.settings import Settings
+
+# SGLang reads these itself, from the same table.
+_SGLANG_KEYS = (
+    "allocator",
+    "backend_name",
+    "class_name",
+    "file_storage_path",
+    "hicache_storage_pass_prefix_keys",
+    "interface_v1",
+    "module_path",
+    "prefetch_threshold",
+    "prefetch_timeout_base",
+    "prefetch_timeout_per_ki_token",
+    "tp_lcm_size",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """`given` is what the user said of the store, and `settings` is that, checked and with its defaults."""
+
+    given: Mapping[str, Any]
+    settings: Settings
+    fingerprint: str | None
+
+    @classmethod
+    def parse(cls, extra_config: Mapping[str, Any]) -> "Options":
+        given = {name: value for name, value in extra_config.items() if name not in _SGLANG_KEYS and value is not None}
+        fingerprint = given.pop("fingerprint", None)
+        if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
+            raise ConfigError(f"fingerprint must be text that changes with the weights, not {fingerprint!r}.")
+        of_store = [field.name for field in fields(Settings)]
+        for name in given.keys() - of_store:
+            if close := difflib.get_close_matches(name, [*of_store, *_SGLANG_KEYS, "fingerprint"], n=1):
+                raise ConfigError(f"There is no setting {name!r}. Did you mean {close[0]!r}?")
+        settings = Settings.parse(given)
+        if not settings.has_disk:
+            raise ConfigError('The SGLang back end is a disk tier. Give it a "path", and a "disk" size that is not 0.')
+        if settings.gpu or settings.device:
+            raise ConfigError('SGLang keeps the GPU to itself and offers only host pages. Remove "gpu" and "device".')
+        return cls(given, settings, fingerprint)

@@ -1,0 +1,54 @@
+"""One rank's pools and the store behind them. Its methods may raise; the back end turns that into a miss."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from tierkv.connector.sglang.meter import Meter
+from tierkv.connector.sglang.options import Options
+from tierkv.connector.sglang.pools import Pool
+from tierkv.keys import digest
+from tierkv.layout import Layout
+from tierkv.sizes import MIB
+from tierkv.store.keyed import KeyedStore
+
+# SGLang has a host tier of its own. This one only has to carry a burst of pages until the disk has them.
+_HOST_BYTES = 256 * MIB
+
+
+class Pages:
+    """Each pool is a group of the layout, so all of them share one folder and one cap. The first is the anchor."""
+
+    def __init__(self, pools: Mapping[str, Pool], identity: bytes, options: Options, folder: Path) -> None:
+        self.pools = dict(pools)
+        self.reads, self.writes = Meter(), Meter()
+        self._groups = {name: number for number, name in enumerate(pools)}
+        model = digest(identity, *(pool.identity for pool in pools.values())).hex()
+        layout = Layout(f"sglang:{model}", groups=[pool.group for pool in pools.values()])
+        settings = {"host": max(_HOST_BYTES, 2 * layout.block_bytes), **options.given, "path": folder}
+        self.store = KeyedStore(layout, **settings)
+
+    def has(self, name: str, keys: list[str]) -> list[bool]:
+        return self.store.has_pages(self._groups[name], keys)
+
+    def load(self, name: str, keys: list[str], indices: torch.Tensor | None) -> int:
+        pool = self.pools[name]
+        return pool.fill(pool.starts(indices, len(keys)), lambda out: self.get(name, keys, out))
+
+    def save(self, name: str, keys: list[str], indices: torch.Tensor | None, after: str | None, linked: bool) -> int:
+        pool = self.pools[name]
+        return self.put(name, keys, pool.read(pool.starts(indices, len(keys))), after, linked)
+
+    def get(self, name: str, keys: list[str], out: list[torch.Tensor]) -> int:
+        started = time.perf_counter()
+        count = self.store.get_pages(self._groups[name], keys, out)
+        self.reads.note(count, self.pools[name].group.block_bytes, started)
+        return count
+
+    def put(self, name: str, keys: list[str], pages: list[torch.Tensor], after: str | None, linked: bool) -> int:
+        started = time.perf_counter()
+        count = self.store.put_pages(self._groups[name], keys, pages, after=after, linked=linked)
+        self.writes.note(count, self.pools[name].group.block_bytes, started)
+        return count
