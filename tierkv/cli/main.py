@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tierkv.cli import demo, inspect, lint, verify
+from tierkv.cli import demo, inspect, lint, pins, stats, verify
 from tierkv.errors import Error
 
 # Each has `configure(parser)` and `run(args) -> int`, and imports what is heavy only inside `run`.
-_COMMANDS = (demo, inspect, verify, lint)
+_COMMANDS = (demo, inspect, verify, lint, pins, stats)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

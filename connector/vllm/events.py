@@ -1,0 +1,58 @@
+"""The store's arrivals and departures as vLLM's KV events, under vLLM's own block hashes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
+from vllm.v1.core import kv_cache_utils
+
+from tierkv.paged import PagedCache
+from tierkv.paged.cache import Arrival
+
+
+class Events:
+    """The tiers are one medium. A block from before a restart is announced when a request first loads it."""
+
+    def __init__(self, cache: PagedCache, hash_tokens: int) -> None:
+        self._cache, self._hash_tokens = cache, hash_tokens
+        self._directory = cache._directory
+        self._medium = MEDIUM_STORAGE if self._directory.tiers.disk else MEDIUM_CPU
+        self._announced: dict[bytes, list[Any]] = {}
+        cache._arrivals, self._directory.placement.departures.news = [], []
+
+    def take(self) -> list[Any]:
+        cache, departures = self._cache, self._directory.placement.departures
+        with cache._shared.lock:
+            left, departures.news = departures.news or [], []
+            arrivals = [arrival for arrival in cache._arrivals or () if self._directory.index.stored(arrival.key)]
+            cache._arrivals = []
+        gone = [block_hash for key in left for block_hash in self._announced.pop(key, ())]
+        events = [BlockRemoved(block_hashes=gone, medium=self._medium, group_idx=0)] if gone else []
+        for arrival in arrivals:
+            if arrival.key not in self._announced:
+                events += self._stored(arrival)
+        return events
+
+    def _stored(self, arrival: Arrival) -> Iterator[Any]:
+        request: Any = arrival.request.tag
+        size, lora = self._hash_tokens, request.lora_request
+        first, last = arrival.start // size, arrival.end // size
+        if first == last or last > len(request.block_hashes):
+            return
+        hashes = [kv_cache_utils.maybe_convert_block_hash(h) for h in request.block_hashes[max(first - 1, 0) : last]]
+        self._announced[arrival.key] = hashes[first - last :]
+        extras = [
+            kv_cache_utils.generate_block_hash_extra_keys(request, n * size, (n + 1) * size, 0)[0]
+            for n in range(first, last)
+        ]
+        yield BlockStored(
+            block_hashes=hashes[first - last :],
+            parent_block_hash=hashes[0] if first else None,
+            token_ids=arrival.request.tokens[first * size : last * size].tolist(),
+            block_size=size,
+            lora_id=lora.adapter_id if lora else None,
+            medium=self._medium,
+            lora_name=lora.name if lora else None,
+            extra_keys=kv_cache_utils.to_event_extra_keys(extras),
+            group_idx=0,
+        )

@@ -1,0 +1,339 @@
+"""vLLM's real scheduler drives the connector. This runs against each version of vLLM that is tested."""
+
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from vllm.config import KVEventsConfig
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
+from vllm.v1.request import RequestStatus
+
+from tests.engines.simulated_vllm import Engine
+from tests.support.audit import audit_idle
+from tests.support.damage import damage_block
+from tests.support.waiting import Gate, wait_for
+from tierkv import ConfigError
+from tierkv.cli.main import main
+from tierkv.disk.shard import Shard
+from tierkv.paged.pages import LayerPages
+
+PROMPT = list(range(100, 300))
+HYBRIDS = [("full", "window"), ("window",), ("full", "state"), ("mla", "chunked")]
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts an engine on the test's folder, after stopping the last one."""
+    engines = []
+
+    def stop():
+        if engines:
+            engine = engines.pop()
+            try:
+                engine.drain()
+                audit_idle(engine.store)
+                pool = engine.scheduler.kv_cache_manager.block_pool
+                assert pool.get_num_free_blocks() == len(pool.blocks) - 1, "pages leaked"
+            finally:
+                engine.close()
+
+    def start_engine(extra=None, **options):
+        stop()
+        settings = {"path": str(tmp_path), "host": "8MiB", "fingerprint": "weights", "block_tokens": 32}
+        engines.append(Engine(settings | (extra or {}), **options))
+        return engines[-1]
+
+    start_engine.stop = stop
+    yield start_engine
+    stop()
+
+
+def loaded(engine, tokens=PROMPT, **options):
+    return engine.ask(tokens, **options)["loaded_tokens"]
+
+
+def break_copies(monkeypatch, choose, share):
+    """Fails some copies on one rank or another. A failed scatter leaves garbage in the pages."""
+    for name in ("gather", "scatter"):
+
+        def unreliable(self, buffer, *pages, real=getattr(LayerPages, name), name=name):  # noqa: B008
+            if choose.random() >= share:
+                return real(self, buffer, *pages)
+            if name == "scatter":
+                real(self, buffer.fill_(0xEE), *pages)
+            raise RuntimeError("injected")
+
+        monkeypatch.setattr(LayerPages, name, unreliable)
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+@pytest.mark.parametrize(
+    ("kinds", "tp", "pp"),
+    [(("full",), 1, 1), (("full",), 2, 1), (("fp8",), 2, 2), *((kinds, 2, 1) for kinds in HYBRIDS)],
+    ids=str,
+)
+def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monkeypatch, kinds, tp, pp, overlap):
+    choose = random.Random(f"{kinds} {tp} {pp} {overlap}")
+    break_copies(monkeypatch, choose, 0.04 / (tp * pp))
+    documents = [[choose.randrange(5, 999) for _ in range(choose.randrange(64, 280))] for _ in range(5)]
+    hits = preemptions = aborted_loads = errors = 0
+    for life in range(2):
+        pages = 30 if kinds[1:] == () else 44
+        engine = start({"host": 10_000 * tp * pp * (1 + 4 * life)}, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap)
+        for _ in range(500):
+            running = [request for request in engine.requests.values() if not request.is_finished()]
+            if len(running) < 8 and choose.random() < 0.4:
+                document, salt = choose.choice(documents), choose.choice([None, None, "salt"])
+                tokens = document[: choose.choice([64, 128, 999])] + [7] * choose.choice([0, 0, 1, 9, 30])
+                engine.add(tokens, generate=choose.choice([1, 20, 70]), cache_salt=salt, kv_seed=salt or "")
+            for request in running:
+                loading = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+                if choose.random() < (0.08 if loading else 0.003):
+                    engine.abort(request)
+                    aborted_loads += loading
+            engine.step()
+        engine.drain()
+        assert {request.status.name for request in engine.requests.values()} <= {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
+        stats = engine.store.stats()
+        assert (stats.timeouts, stats.damaged_blocks) == (0, 0)
+        hits, errors = hits + stats.hit_tokens, errors + stats.device_errors
+        preemptions += sum(request.num_preemptions for request in engine.requests.values())
+    assert min(hits, preemptions, aborted_loads, errors) > 0, f"too easy a run: {hits, preemptions, aborted_loads, errors}"
+
+
+@pytest.mark.parametrize("kinds", [("full",), ("mla",), *HYBRIDS], ids=str)
+def test_a_restarted_engine_loads_from_disk_and_leaves_a_token_to_compute(start, kinds):
+    assert loaded(start(kinds=kinds, tp=2)) == 0
+    engine = start(kinds=kinds, tp=2)
+    assert loaded(engine) == 192
+    assert engine.store.stats().tiers["disk"].hit_tokens == 192
+    assert loaded(engine, PROMPT[:192]) in ((160,) if "state" not in kinds else (0, 160))
+
+
+@pytest.mark.parametrize(("order", "split"), [((1, 0, 2), 1), ((2, 0, 1), 1), ((0, 1, 2), 2), ((1, 0, 2), 4)])
+def test_each_page_layout_comes_back_and_never_serves_another(start, order, split):
+    loaded(start())
+    engine = start(order=order, split=split, kinds=("fp8",) if order[-1] != 2 else ("full",))
+    assert [loaded(engine), loaded(engine)] == [0, 192]
+
+
+def test_another_number_of_ranks_other_weights_or_another_replica_miss(start):
+    def second_replica(config):
+        config.parallel_config.data_parallel_index = 1
+
+    def other_rope(config):
+        config.model_config.hf_config.rope_parameters["rope_theta"] = 5.0
+
+    loaded(start(tp=2))
+    others = [{}, {"pp": 2}, {"tp": 2, "kinds": ("fp8",)}, {"tp": 2, "extra": {"fingerprint": "new"}}]
+    others += [{"tp": 2, "tweak": second_replica}, {"tp": 2, "tweak": other_rope}]
+    assert [loaded(start(**options)) for options in (*others, {"tp": 2})] == [0] * 6 + [192]
+
+
+def test_tokens_that_the_engine_has_itself_are_not_loaded_or_counted_again(start):
+    engine = start()
+    loaded(engine)
+    assert loaded(engine, PROMPT[:49]) == 32
+    request = engine.add(PROMPT, params={"tierkv": {}})
+    engine.drain()
+    assert engine.answers[request.request_id].kv_transfer_params["tierkv"]["loaded_tokens"] == 192 - 48
+
+
+@pytest.mark.parametrize("kinds", [("full",), ("full", "window")], ids=str)
+def test_the_next_turn_hits_the_generated_tokens(start, kinds):
+    engine = start(kinds=kinds)
+    request = engine.add(PROMPT[:40], generate=100)
+    engine.drain()
+    assert loaded(engine, [*request.all_token_ids, 8, 9]) == 128
+
+
+@pytest.mark.parametrize("kinds", [("full",), ("full", "window")], ids=str)
+def test_a_damaged_record_is_recomputed_and_stored_again(start, tmp_path, kinds):
+    loaded(start(kinds=kinds))
+    start.stop()
+    damage_block(tmp_path / "replica-0", end=128)
+    engine = start(kinds=kinds)
+    assert [loaded(engine), loaded(engine)] == [96, 192]
+    assert engine.store.stats().damaged_blocks == 1
+
+
+def test_a_block_that_one_rank_failed_to_store_is_a_miss_for_all(start, monkeypatch):
+    engine = start(tp=4)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.ranks[2].connector._worker._groups[0], "gather", lambda *_: 1 / 0)
+        loaded(engine)
+    assert [loaded(engine), loaded(engine)] == [0, 192]
+
+
+def test_other_requests_run_while_the_disk_stalls_and_the_load_is_given_up(start, monkeypatch):
+    loaded(start())
+    engine, gate = start({"timeout": 1}), Gate(monkeypatch, Shard, "read")
+    waiting, other = engine.add(PROMPT), engine.add([9] * 20, generate=3)
+    while not other.is_finished():
+        engine.step()
+    assert waiting.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    engine.drain()
+    assert waiting.status == RequestStatus.FINISHED_LENGTH_CAPPED
+    gate.open()
+
+
+def test_a_salt_and_a_medium_are_part_of_the_key(start):
+    def image(name):
+        place = PlaceholderRange(offset=70, length=8)
+        feature = MultiModalFeatureSpec(data=None, modality="image", identifier=name, mm_position=place)
+        return SimpleNamespace(**{**vars(request), "mm_features": [feature], "request_id": name})
+
+    engine = start()
+    assert [loaded(engine, cache_salt=salt, kv_seed=salt or "") for salt in (None, "a", "b", "a")] == [0, 0, 0, 192]
+    request, side = engine.add(PROMPT), engine.connector._side
+    keys = [side._track(image(name)).request._prefix.anchor.keys for name in ("cat", "dog")]
+    assert [a == b for a, b in zip(*keys, strict=True)] == [True, True, False, False, False, False]
+
+
+def test_an_adapter_is_known_by_its_files_and_not_its_name(start, tmp_path, monkeypatch):
+    def lora(engine, folder, name="sql"):
+        weights = (tmp_path / folder / "adapter_model.safetensors").read_text()
+        return loaded(engine, lora_request=LoRARequest(name, 1, str(tmp_path / folder)), kv_seed=weights)
+
+    def write(folder, weights):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "adapter_model.safetensors").write_text(weights)
+
+    def restart():
+        engine = start()
+        engine.connector._side._identity._started = max(p.stat().st_ctime for p in tmp_path.glob("*/adapter*")) + 1e-6
+        return engine
+
+    write("one", "weights 1")
+    write("two", "weights 2")
+    engine = restart()
+    assert [loaded(engine), lora(engine, "one"), lora(engine, "two"), lora(engine, "one")] == [0, 0, 0, 192]
+    engine = restart()
+    assert lora(engine, "one", name="renamed") == 192
+    wait_for(lambda: write("one", "weights 3") or (tmp_path / "one/adapter_model.safetensors").stat().st_ctime > engine.connector._side._identity._started)
+    assert [lora(engine, "one"), lora(engine, "one")] == [0, 192]
+    assert lora(restart(), "one") == 0
+
+
+def test_a_reset_removes_everything_even_with_stores_in_flight(start):
+    engine = start(overlap=True)
+    loaded(engine, [5] * 100)
+    engine.add(PROMPT, generate=60)
+    engine.step()
+    assert engine.scheduler.reset_connector_cache()
+    engine.drain()
+    assert [tier.blocks for tier in engine.store.stats().tiers.values()] == [0, 0, 0]
+    assert [loaded(engine), loaded(engine)] == [0, 192]
+    engine = start()
+    assert [loaded(engine), loaded(engine, [5] * 100)] == [0, 0]
+
+
+def flood(engine, **wishes):
+    for i in range(6):
+        engine.ask([i + 5] * 200, wishes)
+
+
+def test_a_request_can_opt_out_or_be_low(start):
+    engine = start({"host": 10 * 2048, "disk": 0})
+    assert [loaded(engine, wishes={"skip": True}), loaded(engine), loaded(engine, wishes={"skip": True})] == [0, 0, 0]
+    flood(engine, priority="low")
+    assert loaded(engine) == 192
+    flood(engine)
+    assert loaded(engine) == 0
+
+
+@pytest.mark.parametrize("wishes", [{"pinn": True}, {"pin": {"ttl": -1}}, {"pin": {"tier": []}}, {"priority": 3}, [1]])
+def test_a_bad_wish_is_answered_with_its_cause_and_stores_nothing(start, wishes):
+    engine = start()
+    assert engine.ask(PROMPT, wishes)["error"]
+    assert engine.store.stats().stored_blocks == 0
+
+
+def test_a_request_can_pin_and_an_operator_can_list_and_release(start, tmp_path, capsys):
+    engine = start({"host": 12 * 2048})
+    (pin_id,) = {engine.ask(PROMPT, {"pin": {"ttl": 600, "tokens": 130}})["pin"] for _ in range(2)}
+    wait_for(engine.store.pins)
+    flood(engine)
+
+    engine = start({"host": 12 * 2048})
+    assert loaded(engine) == 192
+    assert engine.store.stats().tiers["host"].hit_tokens == 128
+    capsys.readouterr()
+    assert main(["pins", str(tmp_path), "--json"]) == 0
+    assert [(pin["id"], pin["tokens"]) for pin in json.loads(capsys.readouterr().out)["pins"]] == [(pin_id, 128)]
+    assert (main(["pins", str(tmp_path), "--release", pin_id]), engine.store.pins()) == (0, [])
+
+
+def hint(action, **payload):
+    return {"kv_hints": KvHintsEnvelope("0.1", "message", [KvHintAction("action", action, "1.0", payload)])}
+
+
+@pytest.mark.parametrize("kinds", [("full",), ("full", "state")], ids=str)
+def test_retain_and_release_hints_are_pins_of_their_own_tenant(start, kinds):
+    engine = start(kinds=kinds)
+
+    def pins():
+        engine.connector._side._pinner._thread.submit(int).result()
+        return engine.store.pins()
+
+    engine.ask(PROMPT, **hint("cpu.retain", lease_id="agent 7", ttl_s=99_999))
+    (pin,) = pins()
+    engine.ask(PROMPT, **hint("cpu.retain", lease_id="agent 7", ttl_s=1))
+    engine.ask([5], cache_salt="other", **hint("cpu.release", lease_id="agent 7"))
+    assert (pins(), pin.tokens) == ([pin], 192)
+    engine.ask([5], **hint("cpu.release", lease_id="agent 7"))
+    assert pins() == []
+
+
+def test_events_name_the_blocks_as_vllm_does_and_follow_them_out(start):
+    def publish(config):
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+
+    def stored(medium):
+        chosen = [event for event in events if type(event).__name__ == "BlockStored" and event.medium == medium]
+        blocks = [zip(e.block_hashes, [e.parent_block_hash, *e.block_hashes], e.extra_keys, strict=False) for e in chosen]
+        return [block for some in blocks for block in some], [token for e in chosen for token in e.token_ids]
+
+    engine, events = start(tweak=publish), []
+    engine.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+    loaded(engine, cache_salt="secret")
+    assert stored("STORAGE") == stored("GPU")
+    assert len(stored("STORAGE")[0]) == 12
+    engine.store.delete(everything=True)
+    loaded(engine, [5])
+    (removed,) = [event for event in events if type(event).__name__ == "BlockRemoved" and event.medium == "STORAGE"]
+    assert set(removed.block_hashes) == {block[0] for block in stored("STORAGE")[0]}
+
+
+def setting(path, value):
+    def tweak(config):
+        *owners, name = path.split(".")
+        for owner in owners:
+            config = getattr(config, owner)
+        setattr(config, name, value)
+
+    return {"tweak": tweak}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (setting("kv_transfer_config.kv_role", "kv_producer"), "kv_both"),
+        (setting("parallel_config.decode_context_parallel_size", 2), "context parallelism"),
+        (setting("speculative_config", SimpleNamespace(method="eagle3")), "eagle3 speculation"),
+        (setting("model_config.runner_type", "pooling"), "pooling"),
+        (setting("load_config.load_format", "dummy") | {"extra": {"fingerprint": None}}, "dummy"),
+        (setting("cache_config.enable_prefix_caching", False) | {"kinds": ("full", "state")}, "prefix-caching"),
+        ({"kinds": ("full", "cross")}, "CrossAttention"),
+        ({"extra": {"hosts": "1GiB"}}, "Did you mean 'host'"),
+        ({"extra": {"fingerprnt": "x"}}, "Did you mean 'fingerprint'"),
+        ({"extra": {"gpu": "1GiB"}}, "own pages are the GPU tier"),
+        ({"extra": {"host": 100}}, "smaller than one block"),
+    ],
+)
+def test_what_cannot_be_made_correct_is_refused_at_the_start(start, options, reason):
+    with pytest.raises(ConfigError, match=reason):
+        start(**options)

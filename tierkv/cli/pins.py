@@ -1,0 +1,41 @@
+"""List the pins of a running engine, or release one."""
+
+import argparse
+import json
+
+from tierkv.cli.table import format_table
+from tierkv.control import ask, running_stores
+from tierkv.errors import PinError
+from tierkv.sizes import format_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="the folder that the engine was given")
+    parser.add_argument("--release", metavar="ID", help="end this pin, in each replica that has it")
+
+
+def run(args: argparse.Namespace) -> int:
+    pins = [{"folder": str(folder)} | pin for folder in running_stores(args.path) for pin in ask(folder, "pins")]
+    if args.release is not None:
+        if not (pins := [pin for pin in pins if pin["id"] == args.release]):
+            raise PinError(f"There is no pin {args.release!r}. It may have expired.")
+        for pin in pins:
+            ask(pin["folder"], "unpin", pin_id=pin["id"])
+    if args.json:
+        print(json.dumps({"pins" if args.release is None else "released": pins}, indent=2))
+        return 0
+    rows = [
+        (
+            pin["id"],
+            pin["folder"].rpartition("/")[2],
+            pin["tenant"] or "-",
+            pin["tier"],
+            pin["tokens"],
+            format_size(pin["nbytes"]),
+            pin["expires_at"][:19].replace("T", " ") if pin["expires_at"] else "never",
+        )
+        for pin in pins
+    ]
+    first = "pin" if args.release is None else "released"
+    print(format_table((first, "store", "tenant", "tier", "tokens", "size", "ends (UTC)"), rows, left=4))
+    return 0

@@ -1,0 +1,35 @@
+"""Show the tiers and counters of a running engine's store."""
+
+import argparse
+import json
+
+from tierkv.cli.table import format_table
+from tierkv.control import ask, running_stores
+from tierkv.sizes import format_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", help="the folder that the engine was given")
+    parser.add_argument("--flush", action="store_true", help="first wait until all that is stored is on disk")
+
+
+def run(args: argparse.Namespace) -> int:
+    stores = {}
+    for folder in running_stores(args.path):
+        if args.flush:
+            ask(folder, "flush")
+        stores[str(folder)] = ask(folder, "stats")
+    if args.json:
+        print(json.dumps(stores, indent=2))
+        return 0
+    for name, stats in stores.items():
+        sizes, counts = ("capacity_bytes", "used_bytes", "pinned_bytes"), ("blocks", "hit_tokens", "evicted_blocks")
+        rows = [
+            (tier, *(format_size(row[size]) for size in sizes), *(row[count] for count in counts))
+            for tier, row in stats.pop("tiers").items()
+            if row["capacity_bytes"]
+        ]
+        header = ("tier", "capacity", "used", "pinned", "blocks", "hit tokens", "evicted")
+        counters = format_table(("counter", "value"), [(key.replace("_", " "), value) for key, value in stats.items()])
+        print(f"{name}\n\n{format_table(header, rows)}\n\n{counters}\n")
+    return 0

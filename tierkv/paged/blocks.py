@@ -1,0 +1,88 @@
+"""How an engine's pages make up the store's blocks."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tierkv.errors import ConfigError
+from tierkv.keys import digest
+from tierkv.layout import Group, Latent, Layout, Recurrent
+from tierkv.paged.messages import PageGroup, Shard, this_machine
+from tierkv.results import TIER_NAMES
+from tierkv.spans import Span, Spans
+
+# A group's pages by their number in the sequence. None, or no entry, is a page that the engine does not have.
+PageTable = Sequence[int | None] | Mapping[int, int]
+
+_DTYPES = {1: "float8_e5m2", 2: "bfloat16", 4: "float32"}  # Only the size matters. The signature has the real one.
+
+
+class Blocks:
+    """A block is a few pages of one group, and has every rank's part of them, one after another.
+
+    So it is one record on disk too, and no rank can have a block that another lacks.
+    """
+
+    def __init__(self, model: str, groups: Sequence[PageGroup], shards: Sequence[Shard], block_tokens: int) -> None:
+        if not groups or not shards or any(len(shard.pages) != len(groups) for shard in shards):
+            raise ConfigError(f"Each worker must have pages for each of the {len(groups)} groups.")
+        if any(shard.machine != this_machine() for shard in shards):
+            raise ConfigError("The workers share host memory with the scheduler, so all must run on its machine.")
+        self.pages = [1 if group.recurrent else max(1, block_tokens // group.page_tokens) for group in groups]
+        starts = [
+            list(itertools.accumulate((count * shard.pages[number].nbytes for shard in shards), initial=0))
+            for number, count in enumerate(self.pages)
+        ]
+        self.offsets = {shard.worker: tuple(row[rank] for row in starts) for rank, shard in enumerate(shards)}
+        self.filled_bytes = [row[-1] for row in starts]
+        identity = digest(model, repr(list(groups)), *(shard.signature for shard in shards)).hex()
+        self.layout = Layout(identity, groups=[self._group(*item, shards) for item in enumerate(groups)])
+
+    def _group(self, number: int, group: PageGroup, shards: Sequence[Shard]) -> Group:
+        shape = max(shard.pages[number] for shard in shards)
+        nbytes, tokens = self.filled_bytes[number], self.pages[number] * group.page_tokens
+        if group.recurrent:
+            return Recurrent(layers=1, width=-(-nbytes // 2), block_tokens=tokens)
+        rows = -(-nbytes // (tokens * shape.width * shape.item_bytes))
+        dtype = _DTYPES[shape.item_bytes]
+        return Latent(layers=rows, width=shape.width, dtype=dtype, block_tokens=tokens, window=group.window)
+
+    def pages_of(self, table: PageTable, group: int, block: int) -> tuple[int | None, ...]:
+        numbers = range(block * self.pages[group], (block + 1) * self.pages[group])
+        if isinstance(table, Mapping):
+            return tuple(table.get(number) for number in numbers)
+        return tuple(table[number] if number < len(table) else None for number in numbers)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """The blocks of one group whose pages are all there and all computed."""
+
+    blocks: Blocks
+    table: PageTable
+    group: int
+    count: int
+
+    def __contains__(self, block: object) -> bool:
+        if not isinstance(block, int) or block >= self.count:
+            return False
+        return None not in self.blocks.pages_of(self.table, self.group, block)
+
+
+def cut(spans: Spans, start: int, nbytes: int) -> Spans:
+    """Where some of a block's bytes lie."""
+    found = []
+    for span in spans:
+        if nbytes > 0 and start < span.nbytes:
+            found.append(Span(span.offset + start, min(nbytes, span.nbytes - start)))
+            nbytes -= found[-1].nbytes
+        start = max(0, start - span.nbytes)
+    return found
+
+
+def by_tier(origins: list[int], step: int, first: int, last: int) -> dict[str, int]:
+    """Counts the tokens from `first` to `last` for the tiers that their steps come from."""
+    counts = dict.fromkeys(TIER_NAMES, 0)
+    for number in range(first // step, last // step):
+        counts[TIER_NAMES[origins[number]]] += (number + 1) * step - max(first, number * step)
+    return counts

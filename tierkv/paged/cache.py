@@ -1,0 +1,253 @@
+"""The scheduler's side: it decides what is copied, and owns the host memory and the disk."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from tierkv.directory import matching
+from tierkv.directory.matching import Piece
+from tierkv.directory.storing import Offer
+from tierkv.directory.tier import Move
+from tierkv.errors import ConfigError, InputError
+from tierkv.keys import Media, Tokens
+from tierkv.paged.blocks import Blocks, Computed, PageTable, by_tier, cut
+from tierkv.paged.loads import Load
+from tierkv.paged.messages import Arena, Copy, PageGroup, Plan, Report, Shard, Task
+from tierkv.paged.request import Request
+from tierkv.results import Hit, Priority, parse_priority
+from tierkv.sizes import parse_size
+from tierkv.store.kvstore import KVStore
+from tierkv.store.traffic import BATCH_BYTES
+
+_PAUSE = 15
+
+
+@dataclass
+class _Pending:
+    ending: Callable[[bool], None]
+    ranks_left: int
+    ok: bool = True
+
+
+class Arrival(NamedTuple):
+    """A block of full attention, or of the spine, that a request has stored or loaded."""
+
+    request: Request
+    key: bytes
+    start: int
+    end: int
+
+
+class PagedCache:
+    """For the scheduler's thread. No method waits for the disk or for a worker.
+
+    `store` is a `KVStore` over the same blocks, for pins, deletion and statistics, from any thread.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        groups: Sequence[PageGroup],
+        shards: Sequence[Shard],
+        path: str | os.PathLike[str] | None = None,
+        *,
+        block_tokens: int = 64,
+        step_bytes: int | str = "1GiB",
+        **settings: Any,
+    ) -> None:
+        if settings.get("gpu") or settings.get("device"):
+            raise ConfigError("The engine's own pages are the GPU tier here, so gpu and device cannot be set.")
+        if type(block_tokens) is not int or block_tokens < 1:
+            raise ConfigError(f"block_tokens must be a whole number of at least 1, not {block_tokens!r}.")
+        self._blocks, self._ranks = Blocks(model, groups, shards, block_tokens), len(shards)
+        self._step_bytes = max(1, parse_size(step_bytes, "step_bytes")) * self._ranks
+        self.store = KVStore(self._blocks.layout, path, _shared_arena=True, **settings)
+        assert self.store._parts is not None
+        self._keys, self._traffic = self.store._parts.keys, self.store._parts.traffic
+        self._shared, self._directory = self._traffic.shared, self._traffic.shared.directory
+        arena = self._shared.arena
+        self._arena = Arena(str(arena.address), arena.tensor.numel(), self._blocks.offsets)
+        self._step = self.store.layout.block_tokens
+        self._tasks: list[Task] = []
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._loads: dict[Request, Load] = {}
+        self._saving_bytes = 0
+        self._arrivals: list[Arrival] | None = None  # A connector that publishes events sets it to a list.
+
+    def open(
+        self,
+        tokens: Tokens,
+        *,
+        tenant: str = "",
+        adapter: str = "",
+        media: Media | None = None,
+        priority: Priority | str = Priority.NORMAL,
+    ) -> Request:
+        request = Request(self._keys, tokens, (tenant, adapter, media), parse_priority(priority) is Priority.LOW)
+        with self._shared.lock:
+            self._shared.counters.requested_tokens += len(request.tokens)
+        return request
+
+    def lookup(self, request: Request, have: int = 0) -> Hit:
+        """The stored tokens past the first `have`. It leaves the last token to be computed, and holds nothing."""
+        prefix, directory = request._current_prefix(), self._directory
+        with self._shared.lock:
+            tokens = matching.match(prefix, directory.index.stored, max(0, len(request.tokens) - 1))
+            counts = by_tier(matching.origins(directory.placement, prefix, tokens), self._step, have, tokens)
+        return Hit(max(0, tokens - have), counts)
+
+    def load(self, request: Request, tables: Sequence[PageTable], tokens: int, have: int = 0) -> None:
+        """Starts to fill the pages of `tokens` tokens after the first `have`. They are ours until `loaded` says."""
+        self._check(tables)
+        if request in self._loads:
+            raise InputError("This request is already being loaded.")
+        with self._shared.lock:
+            self._loads[request] = Load(self._traffic, self._blocks, request, (have, have + tokens), tables)
+
+    def loaded(self) -> list[tuple[Request, int]]:
+        """The loads that have ended, each with the tokens that its pages now hold. Compute the rest."""
+        ended = []
+        with self._shared.lock:
+            for request in [request for request, load in self._loads.items() if load.over]:
+                ended.append((request, tokens := self._loads.pop(request).close()))
+                self._announce(request, range(tokens // request._prefix.anchor.group.block_tokens))
+            if ended:
+                self._shared.lock.notify_all()
+        return ended
+
+    def has_news(self, request: Request, computed: int) -> bool:
+        """Whether `save` would have anything to do. It spares an engine building page tables at every step."""
+        return computed - computed % self._step > request._settled
+
+    def save(self, request: Request, tables: Sequence[PageTable], computed: int) -> None:
+        """Stores the new blocks among the first `computed` tokens, as they will be after this step's forward pass.
+
+        What finds no room now is offered again by later calls, and is counted as dropped if it never does.
+        """
+        self._check(tables)
+        computed = min(computed, len(request.tokens)) // self._step * self._step
+        states = self._state_ends(tables)
+        request._computed, request._pause = max(request._computed, computed), request._pause - 1
+        if not states and (computed <= request._settled or request._pause >= 0):
+            return
+        prefix = request._current_prefix()
+        numbers = [
+            Computed(self._blocks, tables[i], i, computed // chain.group.block_tokens)
+            if i < len(tables)
+            else range(computed // chain.group.block_tokens)
+            for i, chain in enumerate(prefix.chains)
+        ]
+        settled = min([request._settled, *((end - 1) // self._step * self._step for end in states)])
+        with self._shared.lock:
+            storing = self._directory.begin_store(
+                Offer(prefix, numbers, request._low, request._prompt_tokens - 1, settled)
+            )
+            try:
+                while self._saving_bytes < self._step_bytes and (batch := storing.begin(BATCH_BYTES)):
+                    self._start_saving(request, tables, batch)
+                request._pause = 0 if storing.settled > request._settled else _PAUSE
+                request._settled = min(storing.settled, max(computed, request._settled))
+            finally:
+                storing.close()
+                self._shared.counters.stored_blocks += storing.stored
+
+    def _state_ends(self, tables: Sequence[PageTable]) -> list[int]:
+        groups = zip(self.store.layout.groups, tables, strict=True)
+        return [(n + 1) * group.block_tokens for group, table in groups if isinstance(table, dict) for n in table]
+
+    def _check(self, tables: Sequence[PageTable]) -> None:
+        groups = self.store.layout.groups
+        if len(tables) != len(groups):
+            raise InputError(f"There must be a page table for each of the {len(groups)} groups, not {len(tables)}.")
+        if any((g.token_axis is None) != isinstance(t, dict) for g, t in zip(groups, tables, strict=True)):
+            raise InputError("A page table must be a list or, for a recurrent group, a dict of the pages with a state.")
+
+    def _start_saving(self, request: Request, tables: Sequence[PageTable], batch: list[tuple[Piece, Move]]) -> None:
+        copies, nbytes = [], 0
+        for piece, move in batch:
+            assert move.target is not None
+            spans, size = (
+                self._directory.placement.spans(move.target, move.block),
+                self._directory.index.kind[move.block].nbytes,
+            )
+            filled = self._blocks.filled_bytes[piece.chain] if piece.chain < len(tables) else 0
+            for span in cut(spans, filled, size - filled):
+                self._shared.arena.read([span])[:] = 0  # Padding goes to disk too, and must not be someone's old KV.
+            if filled:
+                copies.append(
+                    Copy(piece.chain, self._blocks.pages_of(tables[piece.chain], piece.chain, piece.number), spans)
+                )
+            nbytes += size
+        self._saving_bytes += nbytes
+
+        def ending(ok: bool) -> None:
+            self._saving_bytes -= nbytes
+            self._traffic.end_moves([move for _, move in batch], ok)
+            prefix = request._prefix
+            self._announce(request, [p.number for p, _ in batch if prefix.chains[p.chain] is prefix.anchor])
+            if not ok:
+                request._settled = 0
+
+        self._add_task(False, copies, ending)
+
+    def _announce(self, request: Request, numbers: Sequence[int]) -> None:
+        if self._arrivals is not None:
+            anchor = request._prefix.anchor
+            size = anchor.group.block_tokens
+            self._arrivals += [Arrival(request, anchor.keys[n], n * size, (n + 1) * size) for n in numbers]
+
+    def _add_task(self, is_load: bool, copies: list[Copy], ending: Callable[[bool], None]) -> None:
+        self._tasks.append(Task(number := next(self._numbers), is_load, copies))
+        self._pending[number] = _Pending(ending, self._ranks)
+
+    def finish(self, request: Request) -> None:
+        """The request has ended or was aborted. A load in progress stops, and is still reported by `loaded`."""
+        if load := self._loads.get(request):
+            load.stop()
+        prefix = request._prefix
+        with self._shared.lock:
+            self._shared.counters.dropped_blocks += max(0, request._computed - request._settled) // self._step
+            if request._settled:
+                # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
+                offer = Offer(prefix, [()] * len(prefix.chains), request._low, request._prompt_tokens - 1)
+                self._directory.begin_store(offer).close()
+            self._traffic.pump()
+        request._computed = request._settled
+
+    def plan(self) -> Plan:
+        """The copies for the workers to start after this step's forward pass."""
+        if self._loads:
+            with self._shared.lock:
+                for load in self._loads.values():
+                    window = max(self._step_bytes // len(self._loads), 1)
+                    for batch, copies in load.advance(window):
+                        self._add_task(True, copies, partial(load.delivered, batch))
+                self._traffic.pump()
+        tasks, self._tasks = self._tasks, []
+        return Plan(self._arena, tasks)
+
+    def report(self, report: Report) -> None:
+        """A block counts as stored, or as loaded, only when every rank has said that it went well."""
+        if not report.ended:
+            return
+        with self._shared.lock:
+            for number, ok in report.ended:
+                pending = self._pending[number]
+                pending.ranks_left, pending.ok = pending.ranks_left - 1, pending.ok and ok
+                if not pending.ranks_left:
+                    self._shared.counters.device_errors += not pending.ok
+                    self._pending.pop(number).ending(pending.ok)
+            self._traffic.pump()
+            self._shared.lock.notify_all()
+
+    @property
+    def busy(self) -> bool:
+        """While this is true the engine must go on taking steps, even empty ones."""
+        return bool(self._pending or self._loads)
+
+    def close(self) -> None:
+        self.store.close()

@@ -1,0 +1,27 @@
+"""A request's tokens and keys, from its arrival to its end."""
+
+import numpy as np
+
+from tierkv.keys import KeyMaker, Media, Prefix, Tokens, token_array
+
+
+class Request:
+    """Made by `PagedCache.open`. `tag` is for the engine's own use."""
+
+    def __init__(self, keys: KeyMaker, tokens: Tokens, scope: tuple[str, str, Media | None], low: bool) -> None:
+        self.tokens = token_array(tokens)
+        self.tag: object = None
+        self._keys, self._scope, self._low = keys, scope, low
+        self._prefix = keys.prefix(self.tokens, *scope)
+        self._prompt_tokens = len(self.tokens)
+        self._computed = self._settled = 0  # Whole blocks, in tokens: offered so far, and stored so far.
+        self._pause = 0  # Offers to let pass, after one that found no room.
+
+    def extend(self, tokens: Tokens) -> None:
+        """Adds generated tokens. They must be final: no drafts."""
+        self.tokens = np.concatenate([self.tokens, token_array(tokens)])
+
+    def _current_prefix(self) -> Prefix:
+        if len(self.tokens) - self._prefix.whole_tokens >= self._prefix.step:
+            self._prefix = self._keys.prefix(self.tokens, *self._scope)
+        return self._prefix
