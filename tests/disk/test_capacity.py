@@ -145,3 +145,15 @@ def test_a_visitor_that_dies_while_reading_costs_no_block(cpu, tmp_path):
     subprocess.run([sys.executable, "-c", visit, *tmp_path.glob("blocks*.mdb")], check=True)
     fill(store, range(20, 40))
     assert (store.stats().damaged_files, kept(store, [19, 39])) == (0, [19, 39])
+
+
+def test_low_blocks_that_vie_for_the_last_room_are_each_written_once(cpu, tmp_path):
+    store = cpu.open(LAYOUT, tmp_path, disk=700_000)
+    for i in range(500):
+        put(store, sequence(i, 1))
+    store.flush()
+    store.delete(sequence(499, 1))
+    with store._lock:  # So that they are written in one batch.
+        for name in "xyz":
+            put(store, sequence(name, 1), priority="low")
+    store.flush(timeout=5)

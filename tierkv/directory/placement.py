@@ -149,6 +149,9 @@ class Placement:
         """The copy is complete, and can be found from now on."""
         if move.target and self.index.key[move.block]:
             self.index.where[move.block] |= move.target.bit
+            if move.target is self.tiers.disk:
+                # It is owed no more, even if it was evicted meanwhile. Else two could push each other out for ever.
+                self.backlog.route(move.block)
         self._end(move)
 
     def fail(self, move: Move) -> None:

@@ -126,5 +126,5 @@ class Pinning:
             if absent := self._absent(pin, tier):
                 raise PinError(
                     f"{len(absent):,} blocks of the prefix could not be brought to the {tier.name} tier in time, "
-                    "so nothing is pinned. They are damaged, or requests in progress hold the room."
+                    "so nothing is pinned. They are damaged, or other pins and requests in progress hold the room."
                 )
