@@ -104,6 +104,8 @@ def _page_group(config: Any, group: Any) -> PageGroup:
     if kind == "state":
         if not config.cache_config.enable_prefix_caching or getattr(policy, "mamba_cache_mode", "align") != "align":
             raise _refusal("recurrent layers without --enable-prefix-caching", "vLLM then keeps no state to store")
+        if not hasattr(group, "manager_config") and size != config.cache_config.block_size:
+            raise _refusal("states and attention of different block sizes", "before 0.35, vLLM mislabels such states")
         if config.speculative_config:
             raise _refusal("speculation on recurrent layers", "a state is then final only after the step has ended")
         return PageGroup(size, recurrent=True)

@@ -22,7 +22,6 @@ from tierkv.store.shared import Deadline
 
 _log = logging.getLogger("tierkv")
 _NULL_PAGE = 0  # What vLLM puts in a page table where a window has moved on.
-_LOAD_TRIES = 2
 _ADAPTER_SECONDS = 5
 
 
@@ -38,7 +37,8 @@ class _Tracked:
     have: int = 0
     by_tier: dict[str, int] = field(default_factory=dict)
     loaded_tokens: int = 0
-    failures: int = 0
+    failed: bool = False
+    yields: bool = False
     pin_id: str | None = None
 
 
@@ -104,10 +104,14 @@ class SchedulerSide:
 
     def _lookup(self, request: Any, have: int) -> int | None:
         tracked = self._track(request)
-        if tracked.adapter:
+        # A request whose load failed has given up its pages but not its place ahead of other loads. If their pages
+        # were what it lacked, vLLM would wait for ever. So it lets them by at every other step. Nor does it
+        # load again, since the pages that vLLM reserved for its first load would count against a second.
+        tracked.yields = tracked.failed and not tracked.yields
+        if tracked.adapter or tracked.yields:
             return None
         # Scoring a prompt needs its logits, so it must be computed. From 0.35 on, vLLM sees to that itself.
-        if not tracked.request or getattr(request, "skip_reading_prefix_cache", False) or tracked.failures >= _LOAD_TRIES:
+        if not tracked.request or getattr(request, "skip_reading_prefix_cache", False) or tracked.failed:
             return 0
         _catch_up(tracked.request, request)
         hit = self.cache.lookup(tracked.request, have)
@@ -181,7 +185,7 @@ class SchedulerSide:
         if tokens == wanted or partly:
             tracked.loaded_tokens += tokens - tracked.have
         if tokens < wanted:
-            tracked.failures += 1
+            tracked.failed = True
             if partly:
                 size = self._groups[0].page_tokens
                 orders.invalid_pages.update(page_ids[tokens // size : wanted // size])

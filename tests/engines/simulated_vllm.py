@@ -28,8 +28,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE, WINDOW, STATE_PAGE = 16, 40, 32
 _OLD = hasattr(specs, "FullAttentionSpec")  # Before 0.35, a spec's class said how its pages are managed.
+PAGE, WINDOW, STATE_PAGE = 16, 40, 16 if _OLD else 32
 _ATTENTION = {"block_size": PAGE, "num_kv_heads": 2, "head_size": 4, "dtype": torch.bfloat16}
 _STATE = {"block_size": STATE_PAGE, "shapes": ((3, 4), (2, 5)), "dtypes": (torch.bfloat16, torch.float32)}
 _base = []
@@ -119,7 +119,7 @@ class Rank:
             if write:
                 cells[rows, :, positions % slots] = wanted
             else:
-                assert np.array_equal(cells[rows, :, positions % slots], wanted), "wrong KV"
+                assert np.array_equal(cells[rows, :, positions % slots], wanted), f"wrong KV in group {group} before {positions[-1] + 1}"
 
     def step(self, output):
         """The calls that vLLM's model runner makes, with the metadata pickled as it is between processes."""

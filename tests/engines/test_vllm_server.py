@@ -87,7 +87,7 @@ def test_a_tiny_model_gives_the_same_logprobs_as_from_vllms_own_cache(tmp_path, 
     prompt = torch.randint(5, 500, [300]).tolist()
     flags = [*flags, "--skip-tokenizer-init", "--return-tokens-as-token-ids", *tierkv_flags(tmp_path / "cache", host=0, block_tokens=32)]
     environment = ONE_PROCESS | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-    with Server(tmp_path, *flags, model=tmp_path / "model", environment=environment) as server:
+    with Server(tmp_path, *flags, model=tmp_path / "model", context=512, environment=environment) as server:
         answer(server, prompt)
         own_hit = answer(server, prompt)
         control.ask(tmp_path / "cache/replica-0", "flush")

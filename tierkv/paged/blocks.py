@@ -28,7 +28,9 @@ class Blocks:
             raise ConfigError(f"Each worker must have pages for each of the {len(groups)} groups.")
         if any(shard.machine != this_machine() for shard in shards):
             raise ConfigError("The workers share host memory with the scheduler, so all must run on its machine.")
-        self.pages = [1 if group.recurrent else max(1, block_tokens // group.page_tokens) for group in groups]
+        # A state is kept only where the engine stops, so with states every end of a page must be an end of a block.
+        has_states = any(group.recurrent for group in groups)
+        self.pages = [1 if has_states else max(1, block_tokens // group.page_tokens) for group in groups]
         starts = [
             list(itertools.accumulate((count * shard.pages[number].nbytes for shard in shards), initial=0))
             for number, count in enumerate(self.pages)
