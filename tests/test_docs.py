@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "print(" in page.read_text()]
+PROMISE = re.compile(r"^\s*print\(.*\)  # (.*)$", re.MULTILINE)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if PROMISE.search(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -16,7 +17,7 @@ def test_a_pages_examples_print_what_their_comments_say(page, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     exec(compile(program, str(page), "exec"), {})
     printed = iter(capsys.readouterr().out.splitlines())
-    promised = re.findall(r"^\s*print\(.*\)  # (.*)$", program, re.MULTILINE)
+    promised = PROMISE.findall(program)
     assert promised
     assert [line for line in promised if line in printed] == promised
 

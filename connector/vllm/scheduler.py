@@ -43,9 +43,7 @@ class _Tracked:
 
 
 class SchedulerSide:
-    def __init__(
-        self, config: Any, cache_config: Any, pool: Any, options: Options, hellos: list[Hello]
-    ) -> None:
+    def __init__(self, config: Any, cache_config: Any, pool: Any, options: Options, hellos: list[Hello]) -> None:
         self._groups, self._pool, self._identity = page_groups(config, cache_config), pool, Identity()
         model = config.model_config
         weights = options.fingerprint or self._identity.weights(model.model, model.revision)

@@ -114,12 +114,20 @@ class Rank:
             pages = np.array(table)[positions // size]
             assert pages.all(), "the engine would use its null page"
             rows = pages if is_state else pages * (size // slots) + positions % size // slots
-            mixer = np.arange(cells.shape[1] * cells.shape[3], dtype=np.uint64) * 7919 + self.salt * 104729 + number * 31
-            wanted = (hashes[positions, None] * (2 * mixer + 1) >> 16).astype(np.uint8).reshape(len(rows), cells.shape[1], -1)
+            mixer = (
+                np.arange(cells.shape[1] * cells.shape[3], dtype=np.uint64) * 7919 + self.salt * 104729 + number * 31
+            )
+            wanted = (
+                (hashes[positions, None] * (2 * mixer + 1) >> 16)
+                .astype(np.uint8)
+                .reshape(len(rows), cells.shape[1], -1)
+            )
             if write:
                 cells[rows, :, positions % slots] = wanted
             else:
-                assert np.array_equal(cells[rows, :, positions % slots], wanted), f"wrong KV in group {group} before {positions[-1] + 1}"
+                assert np.array_equal(cells[rows, :, positions % slots], wanted), (
+                    f"wrong KV in group {group} before {positions[-1] + 1}"
+                )
 
     def step(self, output):
         """The calls that vLLM's model runner makes, with the metadata pickled as it is between processes."""
@@ -141,7 +149,9 @@ class Rank:
 
 
 class Engine:
-    def __init__(self, extra, kinds=("full",), tp=1, pp=1, pages=64, overlap=False, order=(0, 1, 2), split=1, tweak=None):
+    def __init__(
+        self, extra, kinds=("full",), tp=1, pp=1, pages=64, overlap=False, order=(0, 1, 2), split=1, tweak=None
+    ):
         config = make_config(extra, overlap)
         config.cache_config.num_gpu_blocks = pages
         config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size = tp, pp
@@ -192,7 +202,9 @@ class Engine:
         start = end - count
         for group, table in enumerate(self.scheduler.kv_cache_manager.get_block_ids(name)):
             kind = self.kinds[group]
-            first = {"window": start - WINDOW + 1, "chunked": start - start % (3 * PAGE), "state": start - 1}.get(kind, 0)
+            first = {"window": start - WINDOW + 1, "chunked": start - start % (3 * PAGE), "state": start - 1}.get(
+                kind, 0
+            )
             for rank in self.ranks:
                 rank.visit(group, table, np.arange(max(first, 0), start), hashes, write=False)
                 rank.visit(group, table, np.arange(end - 1 if kind == "state" else start, end), hashes, write=True)

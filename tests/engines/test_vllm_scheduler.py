@@ -82,7 +82,9 @@ def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monk
     hits = preemptions = aborted_loads = errors = 0
     for life in range(2):
         pages = 44 if kinds[1:] else 20 if kinds == ("window",) else 30
-        engine = start({"host": 10_000 * tp * pp * (1 + 4 * life)}, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap)
+        engine = start(
+            {"host": 10_000 * tp * pp * (1 + 4 * life)}, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap
+        )
         for _ in range(500):
             running = [request for request in engine.requests.values() if not request.is_finished()]
             if len(running) < 8 and choose.random() < 0.4:
@@ -96,12 +98,17 @@ def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monk
                     aborted_loads += loading
             engine.step()
         engine.drain()
-        assert {request.status.name for request in engine.requests.values()} <= {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
+        assert {request.status.name for request in engine.requests.values()} <= {
+            "FINISHED_LENGTH_CAPPED",
+            "FINISHED_ABORTED",
+        }
         stats = engine.store.stats()
         assert (stats.timeouts, stats.damaged_blocks) == (0, 0)
         hits, errors = hits + stats.hit_tokens, errors + stats.device_errors
         preemptions += sum(request.num_preemptions for request in engine.requests.values())
-    assert min(hits, preemptions, aborted_loads, errors) > 0, f"too easy a run: {hits, preemptions, aborted_loads, errors}"
+    assert min(hits, preemptions, aborted_loads, errors) > 0, (
+        f"too easy a run: {hits, preemptions, aborted_loads, errors}"
+    )
 
 
 @pytest.mark.parametrize("kinds", [("full",), ("mla",), *HYBRIDS], ids=str)
@@ -229,7 +236,12 @@ def test_an_adapter_is_known_by_its_files_and_not_its_name(start, tmp_path, monk
     assert [loaded(engine), lora(engine, "one"), lora(engine, "two"), lora(engine, "one")] == [0, 0, 0, 192]
     engine = restart()
     assert lora(engine, "one", name="renamed") == 192
-    wait_for(lambda: write("one", "weights 3") or (tmp_path / "one/adapter_model.safetensors").stat().st_ctime > engine.connector._side._identity._started)
+    wait_for(
+        lambda: (
+            write("one", "weights 3")
+            or (tmp_path / "one/adapter_model.safetensors").stat().st_ctime > engine.connector._side._identity._started
+        )
+    )
     assert [lora(engine, "one"), lora(engine, "one")] == [0, 192]
     assert lora(restart(), "one") == 0
 
@@ -310,7 +322,9 @@ def test_events_name_the_blocks_as_vllm_does_and_follow_them_out(start):
 
     def stored(medium):
         chosen = [event for event in events if type(event).__name__ == "BlockStored" and event.medium == medium]
-        blocks = [zip(e.block_hashes, [e.parent_block_hash, *e.block_hashes], e.extra_keys, strict=False) for e in chosen]
+        blocks = [
+            zip(e.block_hashes, [e.parent_block_hash, *e.block_hashes], e.extra_keys, strict=False) for e in chosen
+        ]
         return [block for some in blocks for block in some], [token for e in chosen for token in e.token_ids]
 
     engine, events = start(tweak=publish), []

@@ -56,7 +56,9 @@ def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_pat
         assert response["choices"][0]["text"] == own_hit[0]
         assert (response["kv_transfer_params"]["tierkv"]["loaded_tokens"], stats(folder)["damaged_blocks"]) == (160, 1)
 
-        secrets = [f"{word} {number}" for word in ("amber", "cobalt", "olive", "scarlet") for number in (17, 42, 58, 93)]
+        secrets = [
+            f"{word} {number}" for word in ("amber", "cobalt", "olive", "scarlet") for number in (17, 42, 58, 93)
+        ]
         prompts = [f"The password is {secret}.\n" * 14 + "The password is" for secret in secrets]
         with ThreadPoolExecutor(16) as clients:
             for _ in range(2):
@@ -85,7 +87,12 @@ def test_a_tiny_model_gives_the_same_logprobs_as_from_vllms_own_cache(tmp_path, 
     config = transformers.AutoConfig.for_model(architecture, **TINY | shape)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
     prompt = torch.randint(5, 500, [300]).tolist()
-    flags = [*flags, "--skip-tokenizer-init", "--return-tokens-as-token-ids", *tierkv_flags(tmp_path / "cache", host=0, block_tokens=32)]
+    flags = [
+        *flags,
+        "--skip-tokenizer-init",
+        "--return-tokens-as-token-ids",
+        *tierkv_flags(tmp_path / "cache", host=0, block_tokens=32),
+    ]
     environment = ONE_PROCESS | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
     with Server(tmp_path, *flags, model=tmp_path / "model", context=512, environment=environment) as server:
         answer(server, prompt)

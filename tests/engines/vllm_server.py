@@ -26,7 +26,11 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def tierkv_flags(folder, **settings):
-    config = {"kv_connector": "TierKVConnector", "kv_connector_module_path": "tierkv.connector.vllm", "kv_role": "kv_both"}
+    config = {
+        "kv_connector": "TierKVConnector",
+        "kv_connector_module_path": "tierkv.connector.vllm",
+        "kv_role": "kv_both",
+    }
     config["kv_connector_extra_config"] = {"path": str(folder), **settings}
     return ["--kv-transfer-config", json.dumps(config)]
 
@@ -54,7 +58,8 @@ class Server:
         command += ["--enforce-eager", "--dtype", dtype(), "--block-size", 32, "--max-model-len", context]
         command += ["--kv-cache-memory-bytes", 2**31, "--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
         command += ["--enable-prompt-tokens-details", *flags]
-        variables = os.environ | _ENVIRONMENT | {"PYTHONPATH": _name_the_package(scratch)} | (environment or {})
+        path = os.pathsep.join([_name_the_package(scratch), str(Path(__file__).parents[2])])
+        variables = os.environ | _ENVIRONMENT | {"PYTHONPATH": path} | (environment or {})
         with self.log.open("w") as log:
             self._process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=variables, start_new_session=True

@@ -1,0 +1,111 @@
+"""A real `vllm serve` on the CPU, with tierkv, without it, and with the one other connector that runs on a CPU.
+
+Run it with `make bench-vllm`. The servers take turns request by request, and each is paused while it is not asked.
+"""
+
+import json
+import signal
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import transformers
+
+from benchmarks.measuring import report, require
+from tests.engines.vllm_server import MODEL, Server, tierkv_flags
+from tierkv import control
+
+CHATS, TURNS, DOCUMENT, QUESTION, ANSWER = 4, 3, 2048, 24, 8
+PAGES = 100  # Of 32 tokens: one and a half chats, so that each turn finds its own pushed out.
+MISSES, MISS_TOKENS = 30, 512
+
+
+def timed_request(server: Server, prompt: list[int]) -> tuple[float, float, int, list[int]]:
+    """Seconds to the first token and to the last, the cached tokens, and the answer."""
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": ANSWER, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    start, times, answer, usage = time.perf_counter(), [], [], {}
+    with server.open("/v1/completions", body) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line[6:])
+                times.append(time.perf_counter() - start)
+                answer += [token for choice in chunk["choices"] for token in choice["token_ids"]]
+                usage = chunk.get("usage") or usage
+    return times[0], times[-1], (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0), answer
+
+
+class Race:
+    def __init__(self, stack: ExitStack, scratch: Path) -> None:
+        example = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+        example_config = example | {"kv_connector_extra_config": {"shared_storage_path": str(scratch / "example")}}
+        self.folders = {"tierkv, disk only": scratch / "disk", "tierkv": scratch / "both"}
+        flags = {
+            "plain vLLM": [],
+            "tierkv": tierkv_flags(self.folders["tierkv"]),
+            "tierkv, disk only": tierkv_flags(self.folders["tierkv, disk only"], host=0),
+            "ExampleConnector": ["--kv-transfer-config", json.dumps(example_config)],
+        }
+        self.servers, self._turn = {}, 0
+        for name, some in flags.items():
+            self.servers[name] = server = stack.enter_context(Server(scratch, *some, pages=PAGES, context=2560))
+            timed_request(server, list(range(100, 400)))
+            server.send_signal(signal.SIGSTOP)
+
+    def ask(self, prompt: list[int], names: list[str]) -> dict[str, tuple[float, float, int, list[int]]]:
+        results, self._turn = {}, self._turn + 1
+        for name in names[:: 1 if self._turn % 2 else -1]:
+            self.servers[name].send_signal(signal.SIGCONT)
+            results[name] = timed_request(self.servers[name], prompt)
+            if name in self.folders:  # Else a paused server would leave its writes for its next turn.
+                control.ask(self.folders[name] / "replica-0", "flush")
+            self.servers[name].send_signal(signal.SIGSTOP)
+        return results
+
+
+def chats(race: Race, text: list[int]) -> None:
+    prompts = [[1000 + chat, *text[chat * DOCUMENT : (chat + 1) * DOCUMENT - 1]] for chat in range(CHATS)]
+    rounds = []
+    for turn in range(TURNS):
+        for chat, prompt in enumerate(prompts):
+            prompt += text[-(turn * CHATS + chat + 1) * QUESTION :][:QUESTION]
+            rounds.append(race.ask(prompt, list(race.servers)))
+            prompt += rounds[-1]["plain vLLM"][3]
+    first, total = {}, {}
+    for name in race.servers:
+        later = [results[name] for results in rounds[CHATS:]]
+        first[name], total[name] = statistics.median(r[0] for r in later), sum(r[name][1] for r in rounds)
+        print(
+            f"  {name}: first token of later turns {1000 * first[name]:,.0f} ms, "
+            f"{statistics.mean(r[2] for r in later):,.0f} cached tokens, {len(rounds) / total[name]:.2f} requests/s"
+        )
+    require(all(results["tierkv, disk only"][2] >= DOCUMENT for results in rounds[CHATS:]), "hits from disk")
+    report("first token, plain vLLM / disk hit", first["plain vLLM"] / first["tierkv, disk only"], at_least=5)
+    for name in list(race.servers)[1:]:
+        report(f"throughput, {name} / plain vLLM", total["plain vLLM"] / total[name])
+
+
+def misses(race: Race, text: list[int]) -> None:
+    names = ["plain vLLM", "tierkv"]
+    rounds = [race.ask([2000 + i, *text[i * 97 :][: MISS_TOKENS - 1]], names) for i in range(MISSES)]
+    require(not any(result[2] for results in rounds for result in results.values()), "no hit")
+    for what, column in (("first token", 0), ("whole request", 1)):
+        ratios = [results["tierkv"][column] / results["plain vLLM"][column] for results in rounds]
+        low, middle, high = statistics.quantiles(ratios)
+        report(f"0% hits, {what}, tierkv / plain vLLM (quartiles {low:.3f}, {high:.3f})", middle, at_most=1.02)
+
+
+def main() -> None:
+    prose = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types", "compound"))
+    text = transformers.AutoTokenizer.from_pretrained(MODEL)(prose, verbose=False)["input_ids"]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        race = Race(stack, Path(scratch))
+        chats(race, text)
+        misses(race, text)
+
+
+if __name__ == "__main__":
+    main()
