@@ -32,7 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "full retention": {},
     "interval 0, dropped": {"retention": 0, "keep_unretained": False},
     "interval 0, LOW": {"retention": 0},
-    "interval 0, LOW, spilled": {"retention": 0, "host": "4MiB"},
+    "interval 0, LOW, spilled": {"retention": 0, "host": "2MiB"},
 }
 
 
@@ -48,7 +48,7 @@ def compare(architecture: str, tokenizer: Any, folder: str) -> None:
         config = transformers.AutoConfig.for_model(architecture, **_SMALL, **MODELS[architecture])
         models[name] = model = transformers.AutoModelForCausalLM.from_config(config).eval()
         if name in SETTINGS:
-            wrap(model, f"{folder}/{architecture}/{name}", **SETTINGS[name])
+            wrap(model, f"{folder}/{architecture}/{name}", state_tokens=64, **SETTINGS[name])
     seconds, cached, from_disk = (dict.fromkeys(models, 0.0) for _ in range(3))
     for pair in range(-1, PAIRS):  # The first pair only warms up.
         for name, model in list(models.items())[:: 1 if pair % 2 else -1]:
@@ -64,12 +64,13 @@ def compare(architecture: str, tokenizer: Any, folder: str) -> None:
     print(f"  {architecture}, prompts of {[ids.shape[1] for ids in prompts(tokenizer, 0)]} tokens")
     for name in models:
         print(f"  {name}: {seconds[name]:.2f} s, {cached[name]:,.0f} cached tokens, {from_disk[name]:,.0f} from disk")
-    require(from_disk["interval 0, LOW, spilled"] > cached["interval 0, LOW, spilled"] / 2, "hits from disk")
+    for name in SETTINGS:
+        models[name].tierkv.close()
+    require(from_disk["interval 0, LOW, spilled"] > 0.75 * cached["interval 0, LOW, spilled"], "hits from disk")
+    require(not cached["interval 0, dropped"], "the rollback to go back past the last retained point")
     for name in ("interval 0, LOW", "interval 0, LOW, spilled"):
         report(f"{name}: cached / full retention", cached[name] / cached["full retention"], at_least=1)
         report(f"{name}: share of time saved", 1 - seconds[name] / seconds["interval 0, dropped"], at_least=0.35)
-    for name in SETTINGS:
-        models[name].tierkv.close()
 
 
 def main() -> None:

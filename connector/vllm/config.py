@@ -15,6 +15,8 @@ from tierkv.settings import Settings
 
 _OWN_SETTINGS = ("fingerprint", "block_tokens", "step_bytes")
 _DRAFTS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa"}
+_MEDIA_PLUMBING = ("mm_processor_cache", "mm_shm", "mm_ipc", "mm_tensor_ipc", "limit_per_prompt", "skip_mm", "_")
+_NOT_OF_THE_PREFIX = ("non_causal", "bounded_replay", "rebuilt_by_replay", "extra_retained_tokens")
 _GROUP_KINDS = {
     "FullAttentionManager": "full",
     "FullAttentionSpec": "full",
@@ -72,6 +74,11 @@ def check_engine(config: Any) -> None:
         raise _refusal("a diffusion model", "its KV may depend on later tokens")
     if getattr(config.cache_config, "calculate_kv_scales", False):
         raise _refusal("--calculate-kv-scales", "the scales differ from one start to the next")
+    if getattr(config.cache_config, "use_replayssm", False):
+        raise _refusal("ReplaySSM", "part of its state lives outside the pages")
+    for layer in config.compilation_config.static_forward_context.values():
+        if any(kind.__name__ == "PrefillPrefixLMAttention" for kind in type(layer).__mro__):
+            raise _refusal("a prefix language model", "its prompt's KV depends on the whole prompt")
     if getattr(config, "weight_transfer_config", None):
         raise _refusal("weight transfer", "the weights would no longer be those that were fingerprinted")
 
@@ -99,7 +106,7 @@ def _page_group(config: Any, group: Any) -> PageGroup:
     kind = _GROUP_KINDS.get(name)
     if kind is None or getattr(group, "host_resident", False) or not getattr(group, "enable_kv_transfer", True):
         raise _refusal(f"a cache group of {name}", "it is a kind of layer that tierkv does not know")
-    if any(getattr(policy, flag, None) for flag in ("non_causal", "bounded_replay", "extra_retained_tokens")):
+    if any(getattr(policy, flag, None) for flag in _NOT_OF_THE_PREFIX):
         raise _refusal(f"this {name}", "its pages are not a function of the prefix and the window alone")
     if kind == "state":
         if not config.cache_config.enable_prefix_caching or getattr(policy, "mamba_cache_mode", "align") != "align":
@@ -121,8 +128,9 @@ def describe_model(config: Any) -> str:
     text = json.dumps(described, sort_keys=True, default=str)
     # These two choose their frequencies by the longest sequence that the engine allows.
     length = model.max_model_len if "longrope" in text or "dynamic" in text else 0
-    media = model.multimodal_config.compute_hash() if model.multimodal_config else ""
-    pruning = getattr(model.multimodal_config, "video_pruning_rate", None)
-    numerics = (model.dtype, model.quantization, cache.cache_dtype, model.disable_sliding_window, pruning)
+    media = vars(model.multimodal_config) if model.multimodal_config else {}
+    media = {name: value for name, value in media.items() if not name.startswith(_MEDIA_PLUMBING)}
+    quantization = model.quantization, getattr(model, "quantization_config", None)
+    numerics = model.dtype, quantization, cache.cache_dtype, model.disable_sliding_window, sorted(media.items())
     ranks = config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size
-    return digest(vllm.__version__, text, length, media, repr(numerics), *ranks).hex()
+    return digest(vllm.__version__, text, length, repr(numerics), *ranks).hex()

@@ -93,6 +93,8 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Hello]) -> None:
         """The store opens here, at the start, once the workers have said what their pages are."""
+        if self._side:
+            return  # vLLM shakes hands again on waking from sleep. The pages are where they were.
         parallel = self._vllm_config.parallel_config
         if len(metadata) != (ranks := parallel.tensor_parallel_size * parallel.pipeline_parallel_size):
             raise ConfigError(f"tierkv heard from {len(metadata)} of the engine's {ranks} workers, and needs all.")

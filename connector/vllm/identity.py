@@ -1,9 +1,11 @@
 """The parts of a key that come from the weights and from a request."""
 
 import logging
+import math
 import secrets
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,26 +27,37 @@ class Identity:
         self._run = secrets.token_hex(16)
         self._epoch = ""
         self._hasher = ThreadPoolExecutor(2, "tierkv-lora")
-        self._fingerprint = lru_cache(maxsize=4096)(lambda name, revision, _: checkpoint_fingerprint(name, revision))
+        self._fingerprint = lru_cache(maxsize=4096)(checkpoint_fingerprint)
 
-    def weights(self, name: str, revision: str | None = None, fresh_id: object = "") -> str:
-        files = [(file.stat(), is_hub_blob(file)) for file in checkpoint_files(name, revision)]
-        state = repr([(s.st_ino, s.st_size, s.st_ctime_ns) for s, _ in files])
-        if all(is_blob or status.st_ctime < self._started for status, is_blob in files):
-            return self._fingerprint(name, revision, state)
-        _log.debug("%s has changed since the engine started, so its KV will not outlast this run.", name)
-        return digest(self._run, name, state, repr(fresh_id)).hex()
+    def weights(self, name: str, revision: str | None) -> str:
+        """A first start downloads the model, so the hub's files may be new. Their names say what they hold."""
+        files = checkpoint_files(name, revision)
+        if all(map(is_hub_blob, files)) or self._last_change(name, files) < self._started:
+            return checkpoint_fingerprint(name, revision)
+        _log.warning("%s has changed since the engine started, so its KV will not outlast this run.", name)
+        return self._run
+
+    @staticmethod
+    def _last_change(name: str, files: list[Path]) -> float:
+        """Of the files, and of whatever could have pointed the name at other files: a link, a rename, a hub ref."""
+        given, folder = Path(name).expanduser().absolute(), files[0].parent
+        links = [path for path in (given, *given.parents) if path.is_symlink()]
+        refs = folder.parent.parent.glob("refs/*") if folder.parent.name == "snapshots" else ()
+        times = [path.stat().st_ctime for path in (*files, folder, *refs)]
+        return max(times + [path.lstat().st_ctime for path in (*files, *links)])
 
     def adapter(self, lora: Any) -> Future[str]:
         """Hashed on a thread, so that no step waits for the files."""
         return self._hasher.submit(self._lora, lora)
 
     def _lora(self, lora: Any) -> str:
-        named = (lora.lora_int_id, lora.lora_name)
         try:
-            return self.weights(lora.lora_path, fresh_id=named)
+            changed = self._last_change(lora.lora_path, checkpoint_files(lora.lora_path))
         except (ConfigError, OSError):
-            return digest(self._run, lora.lora_path, repr(named)).hex()
+            changed = math.inf
+        if changed < self._started:
+            return self._fingerprint(lora.lora_path)
+        return digest(self._run, lora.lora_int_id, lora.lora_name, lora.lora_path, repr(changed)).hex()
 
     def reset(self) -> None:
         """A reset is how new weights are announced, and those cannot be fingerprinted."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tierkv.connector.vllm.config import layer_specs
+from tierkv.connector.vllm.config import check_engine, layer_specs
 from tierkv.connector.vllm.messages import Hello
 from tierkv.errors import ConfigError
 from tierkv.paged import PagedWorker
@@ -28,6 +28,7 @@ def _pages(name: str, cache: Any, spec: Any) -> Iterator[torch.Tensor]:
 
 def register(config: Any, cache_config: Any, caches: dict[str, Any]) -> tuple[PagedWorker, Hello]:
     """Layers that read another's pages have no spec of their own, and so are copied once."""
+    check_engine(config)  # Again, now that the model's layers are sure to exist.
     layers = [
         [tensor for name, spec in layer_specs(group).items() for tensor in _pages(name, caches[name], spec)]
         for group in cache_config.kv_cache_groups

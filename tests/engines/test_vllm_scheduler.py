@@ -5,18 +5,19 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
-from tests.engines.simulated_vllm import Engine
+from tests.engines.simulated_vllm import Engine, make_config
 from tests.support.audit import audit_idle
 from tests.support.damage import damage_block
 from tests.support.waiting import Gate, wait_for
 from tierkv import ConfigError
 from tierkv.cli.main import main
+from tierkv.connector.vllm.config import describe_model
 from tierkv.disk.shard import Shard
 from tierkv.paged.pages import LayerPages
 
@@ -216,34 +217,64 @@ def test_a_salt_and_a_medium_are_part_of_the_key(start):
     assert [a == b for a, b in zip(*keys, strict=True)] == [True, True, False, False, False, False]
 
 
-def test_an_adapter_is_known_by_its_files_and_not_its_name(start, tmp_path, monkeypatch):
-    def lora(engine, folder, name="sql"):
-        weights = (tmp_path / folder / "adapter_model.safetensors").read_text()
-        return loaded(engine, lora_request=LoRARequest(name, 1, str(tmp_path / folder)), kv_seed=weights)
+def test_an_adapter_is_known_by_its_files_and_not_its_name(start, tmp_path):
+    adapters = tmp_path / "adapters"
+
+    def lora(engine, folder, name="sql", loaded_from=None):
+        weights = (adapters / (loaded_from or folder) / "adapter_model.safetensors").read_text()
+        return loaded(engine, lora_request=LoRARequest(name, 1, str(adapters / folder)), kv_seed=weights)
 
     def write(folder, weights):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        (tmp_path / folder / "adapter_model.safetensors").write_text(weights)
+        (adapters / folder).mkdir(parents=True, exist_ok=True)
+        (adapters / folder / "adapter_model.safetensors").write_text(weights)
+
+    def now():
+        (tmp_path / "clock").touch()
+        return (tmp_path / "clock").stat().st_ctime
 
     def restart():
-        engine = start()
-        engine.connector._side._identity._started = max(p.stat().st_ctime for p in tmp_path.glob("*/adapter*")) + 1e-6
+        """As if the process had begun just now, by the file system's coarse clock."""
+        engine, before = start(), now()
+        wait_for(lambda: now() > before)
+        engine.connector._side._identity._started = now()
         return engine
 
     write("one", "weights 1")
     write("two", "weights 2")
+    (adapters / "current").symlink_to("one")
     engine = restart()
     assert [loaded(engine), lora(engine, "one"), lora(engine, "two"), lora(engine, "one")] == [0, 0, 0, 192]
     engine = restart()
-    assert lora(engine, "one", name="renamed") == 192
-    wait_for(
-        lambda: (
-            write("one", "weights 3")
-            or (tmp_path / "one/adapter_model.safetensors").stat().st_ctime > engine.connector._side._identity._started
-        )
-    )
+    assert lora(engine, "current", name="renamed") == 192
+
+    # The worker still has the first weights, so the second's KV must not be served.
+    (adapters / "current").unlink()
+    (adapters / "current").symlink_to("two")
+    assert lora(engine, "current", name="renamed", loaded_from="one") == 0
+    write("one", "weights 3")
     assert [lora(engine, "one"), lora(engine, "one")] == [0, 192]
     assert lora(restart(), "one") == 0
+
+
+def test_the_settings_of_media_processing_are_part_of_the_key():
+    def processing(**settings):
+        return setting("model_config.multimodal_config", MultiModalConfig(**settings))
+
+    def fingerprint(options):
+        config = make_config({})
+        options["tweak"](config)
+        return describe_model(config)
+
+    variants = [{}, {"mm_processor_cache_gb": 1}, {"mm_processor_kwargs": {"do_normalize": False}}]
+    first, *others = (fingerprint(processing(**settings)) for settings in variants)
+    assert [other == first for other in others] == [True, False]
+
+
+def test_a_second_handshake_after_sleep_keeps_the_store(start):
+    engine = start()
+    loaded(engine)
+    engine.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): engine.ranks[0].connector.get_handshake_metadata()})
+    assert loaded(engine) == 192
 
 
 def test_a_reset_removes_everything_even_with_stores_in_flight(start):
@@ -357,6 +388,10 @@ def setting(path, value):
         (setting("model_config.runner_type", "pooling"), "pooling"),
         (setting("load_config.load_format", "dummy") | {"extra": {"fingerprint": None}}, "dummy"),
         (setting("cache_config.enable_prefix_caching", False) | {"kinds": ("full", "state")}, "prefix-caching"),
+        (
+            setting("compilation_config.static_forward_context", {"x": type("PrefillPrefixLMAttention", (), {})()}),
+            "prefix language",
+        ),
         ({"kinds": ("full", "cross")}, "CrossAttention"),
         ({"extra": {"hosts": "1GiB"}}, "Did you mean 'host'"),
         ({"extra": {"fingerprnt": "x"}}, "Did you mean 'fingerprint'"),

@@ -56,7 +56,10 @@ class Server:
         self._base, self.model, self.log = f"http://127.0.0.1:{port}", str(model), scratch / f"server-{port}.log"
         command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
         command += ["--enforce-eager", "--dtype", dtype(), "--block-size", 32, "--max-model-len", context]
-        command += ["--kv-cache-memory-bytes", 2**31, "--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
+        # Told its memory, vLLM skips its warm-up, which its pipeline stages cannot do without.
+        staged = "--pipeline-parallel-size" in flags
+        command += ["--gpu-memory-utilization", 0.15] if staged else ["--kv-cache-memory-bytes", 2**31]
+        command += ["--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
         command += ["--enable-prompt-tokens-details", *flags]
         path = os.pathsep.join([_name_the_package(scratch), str(Path(__file__).parents[2])])
         variables = os.environ | _ENVIRONMENT | {"PYTHONPATH": path} | (environment or {})

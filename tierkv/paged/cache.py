@@ -22,7 +22,7 @@ from tierkv.sizes import parse_size
 from tierkv.store.kvstore import KVStore
 from tierkv.store.traffic import BATCH_BYTES
 
-_PAUSE = 15
+_PAUSE = 63
 
 
 @dataclass
@@ -149,7 +149,8 @@ class PagedCache:
             try:
                 while self._saving_bytes < self._step_bytes and (batch := storing.begin(BATCH_BYTES)):
                     self._start_saving(request, tables, batch)
-                request._pause = 0 if storing.settled > request._settled else _PAUSE
+                request._patience = 0 if storing.settled > request._settled else min(2 * request._patience + 1, _PAUSE)
+                request._pause = request._patience
                 request._settled = min(storing.settled, max(computed, request._settled))
             finally:
                 storing.close()

@@ -15,7 +15,7 @@ class Request:
         self._prefix = keys.prefix(self.tokens, *scope)
         self._prompt_tokens = len(self.tokens)
         self._computed = self._settled = 0  # Whole blocks, in tokens: offered so far, and stored so far.
-        self._pause = 0  # Offers to let pass, after one that found no room.
+        self._pause = self._patience = 0  # Offers to let pass: it doubles with each that finds no room.
 
     def extend(self, tokens: Tokens) -> None:
         """Adds generated tokens. They must be final: no drafts."""
