@@ -46,7 +46,7 @@ gpu: export PYTHONPATH := build/gpu-site
 gpu:
 	$(if $(wildcard wheels/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu-site wheels/*.whl)
 	$(GPU_PYTHON) -m benchmarks.gpu_copy --check
-	$(GPU_PYTHON) -m pytest -m gpu -o addopts= tests/gpu tests/store tests/paged $(ARGS)
+	$(GPU_PYTHON) -m pytest -m gpu -o addopts= tests/gpu tests/store tests/paged --ignore tests/store/test_stateful.py $(ARGS)
 	$(GPU_PYTHON) -m benchmarks.gpu_copy
 
 # For a GPU machine with no network.

@@ -32,7 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "full retention": {},
     "interval 0, dropped": {"retention": 0, "keep_unretained": False},
     "interval 0, LOW": {"retention": 0},
-    "interval 0, LOW, spilled": {"retention": 0, "host": "2MiB"},
+    "interval 0, LOW, spilled": {"retention": 0, "host": "1MiB"},
 }
 
 

@@ -4,6 +4,7 @@ Run it with `make bench-vllm`. The servers take turns request by request, and ea
 """
 
 import json
+import os
 import signal
 import statistics
 import tempfile
@@ -50,8 +51,12 @@ class Race:
             "ExampleConnector": ["--kv-transfer-config", json.dumps(example_config)],
         }
         self.servers, self._turn = {}, 0
+        # Left to itself, vLLM takes another number of cores when it has a connector than when it has none.
+        cores = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0))))}
         for name, some in flags.items():
-            self.servers[name] = server = stack.enter_context(Server(scratch, *some, pages=PAGES, context=2560))
+            self.servers[name] = server = stack.enter_context(
+                Server(scratch, *some, pages=PAGES, context=2560, environment=cores)
+            )
             timed_request(server, list(range(100, 400)))
             server.send_signal(signal.SIGSTOP)
 

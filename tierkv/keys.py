@@ -3,7 +3,9 @@
 The encoding is a stored format, described in docs/disk-format.md and held by golden keys in the tests.
 """
 
+import contextlib
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -75,6 +77,9 @@ def digest(*fields: bytes | str | int) -> bytes:
 
 def token_array(tokens: Tokens) -> NDArray[np.uint32]:
     """One sequence as little-endian 32-bit ids. A batch of one is accepted."""
+    if type(tokens) is list and 0 < len(tokens) <= MAX_TOKENS and type(tokens[0]) is int:
+        with contextlib.suppress(struct.error):  # Several times as fast as numpy, which is left to name any fault.
+            return np.frombuffer(struct.Struct(f"<{len(tokens)}I").pack(*tokens), "<u4")
     try:
         array = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
     except (TypeError, ValueError, RuntimeError) as error:

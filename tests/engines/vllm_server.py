@@ -55,11 +55,11 @@ class Server:
             port = probe.getsockname()[1]
         self._base, self.model, self.log = f"http://127.0.0.1:{port}", str(model), scratch / f"server-{port}.log"
         command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
-        command += ["--enforce-eager", "--dtype", dtype(), "--block-size", 32, "--max-model-len", context]
-        # Told its memory, vLLM skips its warm-up, which its pipeline stages cannot do without.
-        staged = "--pipeline-parallel-size" in flags
-        command += ["--gpu-memory-utilization", 0.15] if staged else ["--kv-cache-memory-bytes", 2**31]
-        command += ["--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
+        command += ["--dtype", dtype(), "--block-size", 32, "--max-model-len", context]
+        # In eager mode vLLM skips its warm-up on a CPU, and its pipeline stages crash without that.
+        traced = ["--compilation-config", '{"mode": 2, "backend": "eager"}']
+        command += traced if "--pipeline-parallel-size" in flags else ["--enforce-eager"]
+        command += ["--kv-cache-memory-bytes", 2**31, "--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
         command += ["--enable-prompt-tokens-details", *flags]
         path = os.pathsep.join([_name_the_package(scratch), str(Path(__file__).parents[2])])
         variables = os.environ | _ENVIRONMENT | {"PYTHONPATH": path} | (environment or {})

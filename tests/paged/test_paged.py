@@ -12,6 +12,7 @@ import torch
 from tests.support.audit import audit_idle
 from tests.support.kv import assert_same
 from tierkv import ConfigError, InputError
+from tierkv.disk.survey import survey
 from tierkv.paged import PagedCache, PagedWorker, PageGroup, Report
 
 PAGES, TOKENS = 40, list(range(49))
@@ -131,6 +132,13 @@ def test_a_load_whose_blocks_have_gone_or_whose_pages_are_missing_ends_short(cpu
     with pytest.raises(InputError, match="a page table for each"):
         engine.cache.load(request, [20, 21], 16)
     engine.close()
+
+
+def test_closing_with_copies_in_flight_stores_none_of_them(cpu, tmp_path, caplog):
+    engine = Ranks(cpu, 1, tmp_path)
+    engine.cache.save(engine.cache.open(TOKENS), [list(range(13))], 48)
+    engine.cache.close()
+    assert (caplog.messages, survey(tmp_path, read_records=True).blocks) == ([], 0)
 
 
 def test_a_worker_on_another_machine_is_refused():

@@ -22,6 +22,11 @@ class LeavingOrder:
         self._early[block] = early
         self.queues.push(block, Queues.EARLY if early else Queues.LATE)
 
+    def push_recent(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._early[block] = False
+            self.queues.push(block, Queues.LATE)
+
     def push_before(self, block: int, parent: int) -> None:
         """Queues a NORMAL block to leave just ahead of its parent, if that is waiting among the NORMAL ones."""
         self._early[block] = False

@@ -34,15 +34,12 @@ class Loading:
         self._waiting = deque(self._pieces)
         self._window: deque[Leased] = deque()
         self._window_bytes = 0
-        self._absent = {tier.bit: 0 for tier in self._tiers.memory}
+        self._absent: dict[int, int] = {}  # The bytes that each tier lacks, from when it is first asked for room.
         self.impatient = False  # Skips a tier that has no room right now.
         self._taken = 0
         for piece in pieces:
             placement.hold(piece.block)
             self._index.low[piece.block] = 0
-        for piece in self._pieces:
-            for tier in self._tiers.memory:
-                self._absent[tier.bit] += 0 if tier.size[piece.block] else self._nbytes(piece)
 
     def _nbytes(self, piece: Piece) -> int:
         return self._index.kind[piece.block].nbytes
@@ -62,8 +59,7 @@ class Loading:
         while self._waiting and self._window_bytes < window_bytes:
             piece = self._waiting[0]
             block, where = piece.block, self._index.where[piece.block]
-            tier = next((t for t in self._tiers.memory if where & t.bit), None)
-            tier = tier or next((t for t in self._tiers.host_side if block in t.filling), None)
+            tier = self._tiers.fastest[where] or next((t for t in self._tiers.host_side if block in t.filling), None)
             if not tier:
                 room = self._admit(piece, self._read_targets(), window_bytes) if where & DISK else None
                 if room is None or (room is NoRoom.AT_ALL and not self._deliver):
@@ -84,6 +80,8 @@ class Loading:
     def _admit(self, piece: Piece, tiers: tuple[Tier, ...], window_bytes: int) -> Tier | NoRoom:
         room: Tier | NoRoom = NoRoom.AT_ALL
         for tier in tiers:
+            if tier.bit not in self._absent:
+                self._absent[tier.bit] = sum(self._nbytes(p) for p in self._pieces if not tier.size[p.block])
             room = self._placement.reserve(tier, piece.block, ahead=min(self._absent[tier.bit], window_bytes))
             if room is tier:
                 self._absent[tier.bit] -= self._nbytes(piece)
@@ -132,13 +130,13 @@ class Loading:
 
     def take(self, max_bytes: int) -> list[Leased]:
         """The next blocks that are ready. They stay leased until `give_back`."""
-        batch = []
-        while self._window and self._window[0].ready and max_bytes > 0:
-            if not self._index.where[self._window[0].piece.block] & self._window[0].tier.bit:
+        batch, window, index = [], self._window, self._index
+        while window and (first := window[0]).ready and max_bytes > 0:
+            if not index.where[first.piece.block] & first.tier.bit:
                 self._stop_at(0)
                 break
-            batch.append(self._window.popleft())
-            max_bytes -= self._nbytes(batch[-1].piece)
+            batch.append(window.popleft())
+            max_bytes -= index.kind[first.piece.block].nbytes
         self._taken += len(batch)
         return batch
 
@@ -152,5 +150,9 @@ class Loading:
         self._stop_at(0)
         if touch:
             self._placement.touch(piece.block for piece in self._held)
+        where, holds = self._index.where, self._index.holds
         for piece in self._held:
-            self._placement.release(piece.block)
+            if touch and where[piece.block]:
+                holds[piece.block] -= 1  # The touch has queued its copies, so there is nothing to settle.
+            else:
+                self._placement.release(piece.block)

@@ -49,6 +49,8 @@ class PagePool:
             page = self._next[page]
 
     def spans(self, page: int, nbytes: int) -> Spans:
+        if nbytes <= self.page_bytes:
+            return [Span(self._offset + page * self.page_bytes, nbytes)]
         spans: Spans = []
         while nbytes:
             span = Span(self._offset + page * self.page_bytes, min(nbytes, self.page_bytes))

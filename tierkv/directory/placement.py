@@ -56,7 +56,8 @@ class Placement:
     def hold(self, block: int) -> None:
         self.index.holds[block] += 1
         for tier in self.tiers.named.values():
-            tier.stay(block)
+            if tier.leaving:
+                tier.stay(block)
 
     def release(self, block: int) -> None:
         self.index.holds[block] -= 1
@@ -65,11 +66,12 @@ class Placement:
     def touch(self, blocks: Iterable[int]) -> None:
         """Makes held blocks NORMAL and the most recently used, the head of a sequence most of all."""
         index, now = self.index, self.stamp()
-        for block in index.tail_first(blocks):
+        ordered = index.tail_first(blocks)
+        for block in ordered:
             index.low[block], index.used_at[block] = 0, now
-            for tier in self.tiers.named.values():
-                if tier.size[block] and not tier.pins[block]:
-                    tier.order.push(block, early=False)
+        for tier in self.tiers.named.values():
+            tier.order.push_recent([block for block in ordered if tier.size[block] and not tier.pins[block]])
+        for block in ordered if self.tiers.disk else ():
             self.backlog.note_use(block)
 
     def lease(self, tier: Tier, block: int) -> None:

@@ -94,6 +94,8 @@ class Tiers:
         self.memory = tuple(tier for tier in (self.gpu, self.host, self.transit) if tier)
         self.all = (*self.memory, self.disk) if self.disk else self.memory
         self.named = {tier.name: tier for tier in self.all if tier is not self.transit}
+        # The fastest memory tier with a copy, for each value of a block's `where`.
+        self.fastest = [next((tier for tier in self.memory if where & tier.bit), None) for where in range(2 * DISK)]
         self.top, self.last = next(iter(self.named.values())), self.all[-1]
 
     @property

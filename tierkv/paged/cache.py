@@ -1,5 +1,6 @@
 """The scheduler's side: it decides what is copied, and owns the host memory and the disk."""
 
+import atexit
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -77,6 +78,7 @@ class PagedCache:
         self._loads: dict[Request, Load] = {}
         self._saving_bytes = 0
         self._arrivals: list[Arrival] | None = None  # A connector that publishes events sets it to a list.
+        atexit.register(self.close)
 
     def open(
         self,
@@ -251,4 +253,11 @@ class PagedCache:
         return bool(self._pending or self._loads)
 
     def close(self) -> None:
+        """Gives up the copies in flight, for which the store would wait in vain, and closes it. Runs at exit too."""
+        atexit.unregister(self.close)
+        with self._shared.lock:
+            while self._pending:
+                self._pending.popitem()[1].ending(False)
+            while self._loads:
+                self._loads.popitem()[1].close()
         self.store.close()

@@ -9,7 +9,7 @@ from tierkv.paged.messages import Copy
 from tierkv.paged.request import Request
 from tierkv.store.shared import Deadline
 from tierkv.store.traffic import BATCH_BYTES, Traffic
-from tierkv.store.transfers import _PATIENCE
+from tierkv.store.transfers import PATIENCE
 
 
 class Load:
@@ -55,7 +55,7 @@ class Load:
         elif not self._deadline.left and not self._loading.done:
             self._traffic.shared.counters.timeouts += 1
             self.stop()
-        self._loading.impatient |= self._deadline.elapsed > _PATIENCE
+        self._loading.impatient |= self._deadline.elapsed > PATIENCE
         return batches
 
     def _copy(self, leased: Leased) -> Copy:

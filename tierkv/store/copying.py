@@ -1,6 +1,7 @@
 """Copies between the caller's tensors and leased pages. Called without the lock."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -36,15 +37,13 @@ class Stretch(NamedTuple):
 
 
 def stretches(items: Sequence[Placed], parts: Sequence[Part | None]) -> Iterator[Stretch]:
-    ordered = sorted(items, key=lambda item: (item.piece.chain, item.piece.number))
-    first = 0
-    for i, item in enumerate(ordered):
-        part, after = parts[item.piece.chain], ordered[i + 1] if i + 1 < len(ordered) else None
-        joins = after and (after.piece.chain, after.piece.number - 1) == (item.piece.chain, item.piece.number)
-        if not (joins and after and after.tier is item.tier and (not part or part.group.token_axis is not None)):
-            run = ordered[first : i + 1]
-            yield Stretch(run, part.blocks(run[0].piece.number, len(run)) if part else None)
-            first = i + 1
+    for chain, part in enumerate(parts):
+        ordered = sorted(item for item in items if item.piece.chain == chain)
+        joins, first = not part or part.group.token_axis is not None, 0
+        for end, (item, after) in enumerate(zip_longest(ordered, ordered[1:]), 1):
+            if not (joins and after and after.tier is item.tier and after.piece.number == item.piece.number + 1):
+                run, first = ordered[first:end], end
+                yield Stretch(run, part.blocks(run[0].piece.number, len(run)) if part else None)
 
 
 def _staging(traffic: Traffic, stretch: Stretch) -> tuple[torch.Tensor, list[Spans], list[Run]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -142,9 +143,8 @@ def with_spine(parts: list[Part], prefix: Prefix) -> list[Part | None]:
 def _runs(placed: Sequence[Spans]) -> Iterator[tuple[int, int, Spans]]:
     """(first, count, spans) for each run of blocks that lie side by side. A scattered block is a run of its own."""
     first = 0
-    for i in range(1, len(placed) + 1):
-        last = placed[i - 1]
-        if i < len(placed) and len(last) == len(placed[i]) == 1 and last[0].end == placed[i][0].offset:
+    for i, (last, after) in enumerate(zip_longest(placed, placed[1:], fillvalue=Spans()), 1):
+        if len(last) == len(after) == 1 and sum(last[0]) == after[0].offset:
             continue
         start = placed[first][0].offset
         yield first, i - first, last if len(last) > 1 else [Span(start, last[0].end - start)]

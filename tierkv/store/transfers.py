@@ -14,7 +14,7 @@ from tierkv.store.tensors import Part
 from tierkv.store.traffic import BATCH_BYTES, Traffic
 
 _log = logging.getLogger("tierkv")
-_PATIENCE = 0.1  # Seconds that a load waits for room in a fast tier before it goes round it.
+PATIENCE = 0.1  # Seconds that a load waits for room in a fast tier before it goes round it.
 
 _Item = TypeVar("_Item")
 
@@ -103,16 +103,18 @@ def run_load(traffic: Traffic, loading: Loading, parts: Sequence[Part | None] | 
     """
     shared, placement = traffic.shared, traffic.shared.directory.placement
     deadline = Deadline(shared.timeout)
+    # On a device, one half of the window is copied up while the other is delivered.
+    batch_bytes = BATCH_BYTES if traffic.gpu else 2 * BATCH_BYTES
     while True:
         with shared.lock:
             while True:
                 traffic.advance(loading, 2 * BATCH_BYTES)
-                if (batch := loading.take(BATCH_BYTES)) or loading.done:
+                if (batch := loading.take(batch_bytes)) or loading.done:
                     break
-                if not traffic.wait(deadline, at_most=_PATIENCE):
+                if not traffic.wait(deadline, at_most=PATIENCE):
                     shared.counters.timeouts += 1
                     break
-                loading.impatient |= deadline.elapsed >= _PATIENCE
+                loading.impatient |= deadline.elapsed >= PATIENCE
             if not batch:
                 return loading.first_missing
             if parts is None:
