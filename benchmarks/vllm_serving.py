@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -39,17 +40,20 @@ def timed_request(server: Server, prompt: list[int]) -> tuple[float, float, int,
     return times[0], times[-1], (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0), answer
 
 
+def example_flags(folder: Path) -> list[str]:
+    config = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    return [
+        "--kv-transfer-config",
+        json.dumps(config | {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}),
+    ]
+
+
 class Race:
-    def __init__(self, stack: ExitStack, scratch: Path) -> None:
-        example = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
-        example_config = example | {"kv_connector_extra_config": {"shared_storage_path": str(scratch / "example")}}
-        self.folders = {"tierkv, disk only": scratch / "disk", "tierkv": scratch / "both"}
-        flags = {
-            "plain vLLM": [],
-            "tierkv": tierkv_flags(self.folders["tierkv"]),
-            "tierkv, disk only": tierkv_flags(self.folders["tierkv, disk only"], host=0),
-            "ExampleConnector": ["--kv-transfer-config", json.dumps(example_config)],
-        }
+    def __init__(self, stack: ExitStack, variants: dict[str, dict[str, object]], example: bool) -> None:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self.folders = {name: scratch / str(number) for number, name in enumerate(variants)}
+        flags = {"plain vLLM": []} | {name: tierkv_flags(self.folders[name], **variants[name]) for name in variants}
+        flags |= {"ExampleConnector": example_flags(scratch / "example")} if example else {}
         self.servers, self._turn = {}, 0
         # Left to itself, vLLM takes another number of cores when it has a connector than when it has none.
         cores = {"VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0))))}
@@ -94,22 +98,26 @@ def chats(race: Race, text: list[int]) -> None:
 
 
 def misses(race: Race, text: list[int]) -> None:
-    names = ["plain vLLM", "tierkv"]
+    names = list(race.servers)
     rounds = [race.ask([2000 + i, *text[i * 97 :][: MISS_TOKENS - 1]], names) for i in range(MISSES)]
     require(not any(result[2] for results in rounds for result in results.values()), "no hit")
-    for what, column in (("first token", 0), ("whole request", 1)):
-        ratios = [results["tierkv"][column] / results["plain vLLM"][column] for results in rounds]
-        low, middle, high = statistics.quantiles(ratios)
-        report(f"0% hits, {what}, tierkv / plain vLLM (quartiles {low:.3f}, {high:.3f})", middle, at_most=1.02)
+    for name in names[1:]:
+        for what, column in (("first token", 0), ("whole request", 1)):
+            ratios = [results[name][column] / results["plain vLLM"][column] for results in rounds]
+            low, middle, high = statistics.quantiles(ratios)
+            report(f"0% hits, {what}, {name} / plain vLLM (quartiles {low:.3f}, {high:.3f})", middle, at_most=1.02)
 
 
 def main() -> None:
     prose = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types", "compound"))
     text = transformers.AutoTokenizer.from_pretrained(MODEL)(prose, verbose=False)["input_ids"]
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        race = Race(stack, Path(scratch))
-        chats(race, text)
-        misses(race, text)
+    parts = sys.argv[1:] or ["chats", "misses"]
+    if "chats" in parts:
+        with ExitStack() as stack:
+            chats(Race(stack, {"tierkv": {}, "tierkv, disk only": {"host": 0}}, example=True), text)
+    if "misses" in parts:
+        with ExitStack() as stack:
+            misses(Race(stack, {"tierkv": {}, "tierkv, no disk": {"disk": 0}}, example=False), text)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from tierkv.spans import Spans
 
 
 class HostArena:
-    """Pages become resident as they are first used. The mapping goes when the last view of it does."""
+    """Unless shared, pages become resident as they are first used. The mapping goes when the last view of it does."""
 
     def __init__(self, nbytes: int, shared: bool = False, address: str | None = None) -> None:
         """A `shared` arena has an `address`, at which other processes of this user and machine can map it.
@@ -34,7 +34,8 @@ class HostArena:
                 if not address:
                     os.ftruncate(descriptor, nbytes)
                     self.address = f"/proc/{os.getpid()}/fd/{descriptor}"
-                mapping = mmap.mmap(descriptor, nbytes)
+                # Faulted in now, or an engine's steps would pay for it until the arena had been filled once.
+                mapping = mmap.mmap(descriptor, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
             else:
                 mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
