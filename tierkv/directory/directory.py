@@ -1,6 +1,8 @@
 """The directory as its drivers see it."""
 
-from collections.abc import Iterable
+import struct
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.spilling import Spilling
 from tierkv.directory.storing import Offer, Retention, Storing
 from tierkv.directory.tier import Capacities, Tier
-from tierkv.keys import Kind, Prefix
+from tierkv.keys import KEY_BYTES, Kind, Prefix
 from tierkv.results import Hit, Reason
 
 
@@ -38,6 +40,21 @@ class Found(NamedTuple):
     used_at: float
     address: int
     size: int
+
+
+_PACKED = struct.Struct(f"<{KEY_BYTES}s{KEY_BYTES}s?I?dQI")
+
+
+def _heads_first(records: Iterable[Found]) -> Iterator[Found]:
+    """Sorts them as packed bytes. A million objects, freed from between the keys that stay, would keep their memory."""
+    packed, kinds, ranks = bytearray(), [], array("Q")
+    for key, parent, kind, end, *rest in records:
+        packed += _PACKED.pack(key, parent, bool(parent), end, *rest)
+        kinds.append(kind)
+        ranks.append(2 * end + (not kind.chained))
+    for position in np.argsort(ranks, kind="stable"):
+        key, parent, has_parent, *rest = _PACKED.unpack_from(packed, int(position) * _PACKED.size)
+        yield Found(key, parent if has_parent else b"", kinds[position], *rest)
 
 
 class Directory:
@@ -132,12 +149,11 @@ class Directory:
             self.pins.remove_deleted()
         return count
 
-    def restore(self, records: list[Found]) -> None:
+    def restore(self, records: Iterable[Found]) -> None:
         """Fills the disk tier, perhaps past its capacity. Records that have lost an ancestor go to the trash."""
         index, disk, now = self.index, self.tiers.disk, self.placement.stamp()
         assert disk is not None
-        records.sort(key=lambda record: (record.end, not record.kind.chained))
-        for record in records:
+        for record in _heads_first(records):
             parent = index.blocks.get(record.parent, NO_BLOCK)
             if record.key in index.blocks or (record.parent and not parent):
                 self.backlog.trash.append((record.address, record.size))

@@ -99,10 +99,8 @@ class DiskTier:
         )
         assert disk is not None
         directory.restore(
-            [
-                Found(e.key, e.parent, e.kind, e.end, e.low, e.used_at, address, footprint(e.record_bytes, e.kind))
-                for address, e in self._shelf.scan()
-            ]
+            Found(e.key, e.parent, e.kind, e.end, e.low, e.used_at, address, footprint(e.record_bytes, e.kind))
+            for address, e in self._shelf.scan()
         )
         counters.damaged_blocks += self._shelf.damaged_entries
         self.pins.restore(layout)
