@@ -53,8 +53,8 @@ def _heads_first(records: Iterable[Found]) -> Iterator[Found]:
         kinds.append(kind)
         ranks.append(2 * end + (not kind.chained))
     for position in np.argsort(ranks, kind="stable"):
-        key, parent, has_parent, *rest = _PACKED.unpack_from(packed, int(position) * _PACKED.size)
-        yield Found(key, parent if has_parent else b"", kinds[position], *rest)
+        key, parent, has_parent, *fields = _PACKED.unpack_from(packed, int(position) * _PACKED.size)
+        yield Found(key, parent if has_parent else b"", kinds[position], *fields)
 
 
 class Directory:
