@@ -6,6 +6,8 @@ import mmap
 import os
 import re
 import time
+from collections.abc import Callable
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +20,7 @@ PAGE_BYTES = mmap.PAGESIZE
 MAX_READERS = 126
 LOCK_FILE_BYTES = 16384
 _READER_SECONDS = 1.0
+_BALLAST = bytes(PAGE_BYTES // 2)  # Too large for a tree page, so it takes a page of its own.
 _WRITE_AND_WAIT = 7  # The three flags of sync_file_range.
 
 # Errors that say the file is bad, not that the disk is full or failing.
@@ -32,6 +35,14 @@ CORRUPTION = (
     lmdb.PageFullError,
     lmdb.VersionMismatchError,
 )
+
+
+class Room(IntEnum):
+    """What a transaction must leave pages for. Even a removal needs some, so a file with none is stuck for good."""
+
+    NONE = 0  # For a step that must be made, and cannot be split.
+    TO_RECLAIM = 1
+    TO_REMOVE = 2
 
 
 @cache
@@ -64,6 +75,8 @@ class Database:
             self.env = lmdb.open(str(path), subdir=False, readonly=True, lock=live, max_dbs=2)
         else:
             self.env = self._open_to_write(max_bytes)
+        # About what a transaction on one record copies: a path in each tree. Larger files have deeper trees.
+        self._path_pages = min(8 + (max_bytes or 0) // PAGE_BYTES // 64, 32)
         self.file = open(path, "rb")  # noqa: SIM115 (closed in close)
         self._length = 0
         self.check_file()
@@ -95,8 +108,27 @@ class Database:
             raise DamageError(f"{self.path.name} was cut short or deleted while in use")
         self._length = max(self._length, status.st_size)
 
-    def reclaim(self) -> None:
-        """Makes the pages freed so far fit for use, after a `MapFullError`. Raises if a reader goes on holding them."""
+    def write(self, change: Callable[[lmdb.Transaction], object], leaving: Room) -> None:
+        """Commits `change`, which may be run twice, or raises `MapFullError` if it would not leave that room."""
+        try:
+            self._write(change, leaving)
+        except lmdb.MapFullError:
+            self._reclaim()
+            self._write(change, leaving)
+
+    def _write(self, change: Callable[[lmdb.Transaction], object], leaving: Room) -> None:
+        with self.env.begin(write=True) as txn:
+            change(txn)
+            # LMDB does not say how many pages it could still give out, so take them and give them back.
+            trial = self.env.begin(write=True, parent=txn)
+            try:
+                for number in range(leaving * self._path_pages):
+                    trial.put(b"\xff%c" % number, _BALLAST)
+            finally:
+                trial.abort()
+
+    def _reclaim(self) -> None:
+        """Makes the pages freed so far fit for use. Raises if a reader goes on holding them."""
         self._wait_for_readers()
         # LMDB reuses the pages that a transaction freed only two transactions later. This is the one between.
         with contextlib.suppress(lmdb.MapFullError), self.env.begin(write=True) as txn:

@@ -14,7 +14,7 @@ from pathlib import Path
 import lmdb
 
 from tierkv.disk import database
-from tierkv.disk.database import PAGE_BYTES, Database
+from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.record import DamageError
 from tierkv.disk.sealing import Seals
 
@@ -118,19 +118,18 @@ class PinFile:
             return False
         return True
 
-    def _write(self, items: list[tuple[str, PinRecord | None]], reclaimed: bool = False) -> None:
+    def _write(self, items: list[tuple[str, PinRecord | None]]) -> None:
+        def change(txn: lmdb.Transaction) -> None:
+            for pin_id, record in items:
+                if record:
+                    txn.put(*self._pack(pin_id, record))
+                elif name := self._names.get(pin_id):
+                    txn.delete(name)
+
         self._database = self._database or Database(self._path, self._max_bytes)
         try:
-            with self._database.env.begin(write=True) as txn:
-                for pin_id, record in items:
-                    if record:
-                        txn.put(*self._pack(pin_id, record))
-                    elif name := self._names.get(pin_id):
-                        txn.delete(name)
+            self._database.write(change, Room.TO_RECLAIM if len(items) > 1 else Room.NONE)
         except lmdb.MapFullError as error:
-            if not reclaimed:
-                self._database.reclaim()
-                return self._write(items, reclaimed=True)
             if len(items) == 1:
                 raise DamageError(str(error)) from None
             self._write(items[: len(items) // 2])

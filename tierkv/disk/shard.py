@@ -9,6 +9,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import lmdb
 import numpy as np
 
 from tierkv.disk import pieces
-from tierkv.disk.database import PAGE_BYTES, Database
+from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.listing import NAME_BYTES, Listing, list_entries
 from tierkv.disk.pages import HEADER, PADDING
 from tierkv.disk.record import DamageError, Entry, pack_entry, unpack_entry
@@ -126,7 +127,8 @@ class Shard:
         """Writes all or none, and returns their serials."""
         serials = range(self.last_serial + 1, self.last_serial + 1 + len(records))
         self._check_headers(serials)  # Of pieces that have lost their entry, and are about to be replaced.
-        with self._env.begin(write=True) as txn:
+
+        def put(txn: lmdb.Transaction) -> None:
             for serial, (entry, record) in zip(serials, records, strict=True):
                 name = _name(serial)
                 value = self.seals.seal_value(b"entry", name, pack_entry(entry), record[:KEY_ID_BYTES].tobytes())
@@ -134,6 +136,8 @@ class Shard:
                 for number, start in enumerate(range(0, record.size, _PIECE_BYTES)):
                     piece = record.data[start : start + _PIECE_BYTES]
                     txn.put(name + number.to_bytes(2, "big"), piece, db=self._pieces)
+
+        self.database.write(put, Room.TO_REMOVE)
         self.last_serial += len(records)
         self.database.check_file()
         return serials
@@ -146,29 +150,45 @@ class Shard:
 
     def remove(self, serials: Sequence[int]) -> None:
         self._check_headers(serials)
-        with self._env.begin(write=True) as txn:
-            for name in map(_name, serials):
-                txn.delete(name, db=self._entries)
-                self._remove_pieces(txn, name)
+        delete = partial(self._delete, [_name(serial) for serial in serials])
+        if len(serials) > 1:
+            return self.database.write(delete, Room.TO_RECLAIM)
+        try:
+            self.database.write(delete, Room.NONE)
+        except lmdb.MapFullError:
+            # The list of the pages that a large record frees needs a run of free pages itself. That of a piece does
+            # not. The entry goes last, so that a kill leaves no piece without one.
+            for number in reversed(range(len(self._locate(serials)[0]))):
+                self.database.write(partial(self._delete_piece, _name(serials[0]), number), Room.NONE)
+            self.database.write(delete, Room.NONE)
 
-    def _remove_pieces(self, txn: lmdb.Transaction, name: bytes) -> None:
-        number = 0
-        while txn.delete(name + number.to_bytes(2, "big"), db=self._pieces):
-            number += 1
+    def _delete(self, names: list[bytes], txn: lmdb.Transaction) -> None:
+        for name in names:
+            txn.delete(name, db=self._entries)
+            number = 0
+            while self._delete_piece(name, number, txn):
+                number += 1
+
+    def _delete_piece(self, name: bytes, number: int, txn: lmdb.Transaction) -> bool:
+        return txn.delete(name + number.to_bytes(2, "big"), db=self._pieces)
 
     def mark_used(self, uses: Sequence[tuple[int, bool, float]]) -> None:
         """Rewrites the priority and time of use of each serial."""
-        self.database.check_file()
-        with self._env.begin(write=True, db=self._entries) as txn:
+
+        def rewrite(txn: lmdb.Transaction) -> None:
             for serial, low, used_at in uses:
                 name = _name(serial)
                 try:
-                    body, key_id = self.seals.open_value(b"entry", name, txn.get(name, b""), self.keys_needed)
+                    value = txn.get(name, b"", db=self._entries)
+                    body, key_id = self.seals.open_value(b"entry", name, value, self.keys_needed)
                     old = unpack_entry(body, {})
                 except DamageError:
                     continue  # The next scan counts it.
                 entry = Entry(old.key, old.parent, old.kind, old.end, low, used_at, old.record_bytes)
-                txn.put(name, self.seals.seal_value(b"entry", name, pack_entry(entry), key_id))
+                txn.put(name, self.seals.seal_value(b"entry", name, pack_entry(entry), key_id), db=self._entries)
+
+        self.database.check_file()
+        self.database.write(rewrite, Room.TO_RECLAIM)
 
     def close(self) -> None:
         self._close_direct()

@@ -34,7 +34,7 @@ def _shard_of(address: int) -> int:
 
 
 class NoSpaceError(Exception):
-    """The file is within its share, but its free pages are too scattered. Removing more records cures it."""
+    """The file is within its share, but its free pages are too few or too scattered. Removing more records cures it."""
 
 
 class Shelf:
@@ -96,11 +96,7 @@ class Shelf:
         shard = self._shards[number]
         self._unsynced.add(number)
         try:
-            try:
-                serials = shard.add(records)
-            except lmdb.MapFullError:
-                shard.database.reclaim()
-                serials = shard.add(records)
+            serials = shard.add(records)
         except lmdb.MapFullError:
             self._current = 0
             raise NoSpaceError from None
@@ -165,11 +161,7 @@ class Shelf:
             return
         self._unsynced.add(number)
         try:
-            try:
-                change(shard, items)
-            except lmdb.MapFullError:
-                shard.database.reclaim()
-                change(shard, items)
+            change(shard, items)
         except database.CORRUPTION as error:
             self._lose(number, error)
         except lmdb.Error as error:
@@ -178,7 +170,7 @@ class Shelf:
                 self._change(number, change, items[len(items) // 2 :])
             elif not isinstance(error, lmdb.MapFullError):
                 raise
-            elif change is Shard.remove:
+            elif change is Shard.remove:  # Only a file that was written with no pages kept back.
                 self._lose(number, error)
 
     def _lose(self, number: int, error: Exception) -> None:

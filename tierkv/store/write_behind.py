@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from tierkv.directory.tier import Move
+from tierkv.disk.database import PAGE_BYTES
 from tierkv.disk.record import Entry
 from tierkv.disk.shard import footprint
 from tierkv.disk.shelf import NoSpaceError, Shelf
@@ -170,7 +171,7 @@ class WriteBehind:
             try:
                 return self._shelf.add(records) if records else []
             except NoSpaceError:
-                more = tries * sum(record.size for _, record in records)
+                more = tries * sum(max(record.size, PAGE_BYTES) for _, record in records)
                 with self._shared.lock:
                     self.note_losses()
                     low = all(entry.low for entry, _ in records)
