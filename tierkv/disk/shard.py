@@ -179,7 +179,7 @@ class Shard:
             for serial, low, used_at in uses:
                 name = _name(serial)
                 try:
-                    value = txn.get(name, b"", db=self._entries)
+                    value = bytes(txn.get(name, b"", db=self._entries))
                     body, key_id = self.seals.open_value(b"entry", name, value, self.keys_needed)
                     old = unpack_entry(body, {})
                 except DamageError:
