@@ -80,6 +80,7 @@ def test_a_lone_list_of_messages_is_one_prompt(read):
         (b"BZh9 and no more", "damaged bzip2"),
         (b"PK\3\4rest", "this is a zip file"),
         (b"", "holds no prompts"),
+        (b"id;prompt\n1;512\n2;1.024", 'line 2: the column "prompt" has numbers'),
         (b"id,question\n1,Why?", "line 1 is neither JSON nor a CSV header .* prompt"),
         (b"[]", "holds no prompts"),
     ],

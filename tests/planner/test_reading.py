@@ -115,6 +115,8 @@ def test_what_is_assumed_is_noted(read):
         (lines([1], [1, "a"]), 'line 2: "tokens" must be a list of whole numbers'),
         (lines("a", {"messages": [{"content": "a"}]}), 'line 2: message 1 must be an object with a "role"'),
         (CSV.replace('"[5, 8]"', "5, 8"), "line 3 has 5 cells, and the header has 4"),
+        (CSV.replace("[5, 8]", "[5, , 8]"), 'line 3: "hash_ids" has an empty item'),
+        ('time,Input,output\n0,512,7\n1,"1,024",9\n', 'line 2: the column "input" has numbers, not prompts'),
         (CSV[:-4], "line 3 is not CSV"),
         (CSV.replace("1024", "many"), 'line 3: "input_length" must be a whole number'),
         ("time,input_length\n0,5\n", "line 1 is neither JSON nor a CSV header"),

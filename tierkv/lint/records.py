@@ -16,11 +16,14 @@ TOKENS = ("tokens", "token_ids", "input_ids", "prompt_token_ids")
 TIMES = ("timestamp", "time", "created", "created_at")
 TEXTS = ("messages", "prompt", "text", "input")
 _WRAPPERS = ("requests", "trace", "records", "data")
-_TITLE_LINES = 20
+_TITLE_LINES = _SAMPLE_ROWS = 20
 _SEPARATORS = ",;\t|"
 _TABLE = re.compile(rf'(?:"(?:[^"\\]|\\.)*+"|[^"{_SEPARATORS}]*+)[{_SEPARATORS}]')
+_LENGTH = re.compile(r"\s*\d[\d,.' \xa0\u202f]*\s*")
+_NOT_LENGTHS = "Lengths alone do not show what is shared."
 
 Records = Iterator[tuple[str, object]]
+_Rows = Iterator[tuple[str, dict[str, object]]]
 
 
 @lru_cache(maxsize=1024)
@@ -39,12 +42,13 @@ def records(lines: Lines, columns: Sequence[str]) -> Records:
         for separator in () if '\\"' in line else _SEPARATORS:  # Only JSON escapes a quote so.
             names = [field_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
             if {*columns} & {*names}:
-                return _rows(lines, number, names, separator)
+                rows, named = _rows(lines, number, names, separator), {*columns} & {*names}
+                return _unless_lengths(rows, named) if named <= {*TEXTS} else rows
     else:
         if table := next((number for number, line in head if _TABLE.match(line.strip())), None):
             raise InputError(
                 f"line {table} is neither JSON nor a CSV header with one of the columns {', '.join(columns)}. "
-                "Lengths alone do not show what is shared."
+                + _NOT_LENGTHS
             )
     return _json_records(chain(head, lines), columns)
 
@@ -61,7 +65,16 @@ def _json_records(lines: Lines, columns: Sequence[str]) -> Records:
     return ((f"line {line}", value) for line, value in chain(head, values))
 
 
-def _rows(lines: Lines, header_line: int, names: list[str], separator: str) -> Records:
+def _unless_lengths(rows: _Rows, columns: set[str]) -> Records:
+    """Logs of usage have a column such as `input` too, with the number of tokens in it."""
+    head = list(islice(rows, _SAMPLE_ROWS))
+    cells = [str(row[name]) for _, row in head for name in columns & row.keys()]
+    if cells and all(map(_LENGTH.fullmatch, cells)):
+        raise InputError(f'{head[0][0]}: the column "{min(columns)}" has numbers, not prompts. {_NOT_LENGTHS}')
+    return chain(head, rows)
+
+
+def _rows(lines: Lines, header_line: int, names: list[str], separator: str) -> _Rows:
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"line {header_line} has two columns {twice!r}.")
     reader = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True, strict=True)

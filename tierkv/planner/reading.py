@@ -213,6 +213,8 @@ def _choice(fields: Fields, key: str, choices: Sequence[str]) -> str | None:
 def _list(fields: Fields, key: str, types: set[type]) -> list[Hashable]:
     value = fields[key]
     if isinstance(value, str) and (words := re.fullmatch(r"\s*(?:\[([^\[\]]*)\]|([^\[\]]*))\s*", value)):
+        if re.search(r"(^|[,;|])\s*[,;|]", words[1] or words[2] or ""):
+            raise InputError(f'"{key}" has an empty item: {show(value)}.')
         value = re.findall(r"[^\s,;|'\"]+", words[1] or words[2] or "")
         value = [int(word) if re.fullmatch(r"-?\d{1,40}", word) else word for word in value]
     if not isinstance(value, list) or not set(map(type, value)) <= types:
