@@ -12,7 +12,8 @@ from benchmarks.measuring import interleaved, report, require
 from benchmarks.real_kv import TOKENS, document
 from tierkv.cli.demo import DEFAULT_MODEL
 from tierkv.connector.transformers import wrap
-from tierkv.demo.questions import FirstToken, load_model
+from tierkv.connector.transformers.pretrained import load_model
+from tierkv.demo.questions import FirstToken
 
 
 def first_token(model: Any, ids: torch.Tensor, **options: Any) -> float:

@@ -20,7 +20,7 @@ from benchmarks.measuring import interleaved, report, require
 from benchmarks.real_kv import real_kv, tokens_named
 from tierkv import KVStore, Layout
 from tierkv.cli.demo import DEFAULT_MODEL
-from tierkv.demo.questions import load_model
+from tierkv.connector.transformers.pretrained import load_model
 
 STEPS, PROMPT = 8, 16
 APART = "in another process"

@@ -11,7 +11,8 @@ from benchmarks.first_token import first_token
 from benchmarks.measuring import interleaved, report, require
 from benchmarks.real_kv import TOKENS, document
 from tierkv.cli.demo import DEFAULT_MODEL
-from tierkv.demo.questions import FirstToken, load_model
+from tierkv.connector.transformers.pretrained import load_model
+from tierkv.demo.questions import FirstToken
 from tierkv.modules import Prompt, PromptModules
 
 PARTS = 8

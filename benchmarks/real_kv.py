@@ -8,7 +8,7 @@ import torch
 
 from tierkv import Layout
 from tierkv.cli.demo import DEFAULT_MODEL
-from tierkv.demo.questions import load_model
+from tierkv.connector.transformers.pretrained import load_model
 
 TOKENS = 4096
 LAYOUT = Layout("SmolLM2-135M", layers=30, kv_heads=3, head_dim=64, dtype=torch.bfloat16, block_tokens=64)

@@ -12,7 +12,7 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList, TopKLogitsWarper, TopPLogitsWarper
 
 from tierkv.connector.transformers import wrap
-from tierkv.demo.questions import load_model
+from tierkv.connector.transformers.pretrained import load_model
 from tierkv.errors import ConfigError, Error
 from tierkv.expiry import Sliding
 from tierkv.keys import digest

@@ -6,8 +6,9 @@ import transformers
 from tierkv import ConfigError, InputError
 from tierkv.cli import demo
 from tierkv.cli.main import main
+from tierkv.connector.transformers.pretrained import load_model
 from tierkv.demo.document import handbook, read_document
-from tierkv.demo.questions import Answer, load_model
+from tierkv.demo.questions import Answer
 
 TEXT = "Caf\u00e9 rules\n\nOpen at nine.\nClose at five."
 

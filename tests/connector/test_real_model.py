@@ -6,8 +6,9 @@ import torch
 from tests.connector.models import generate, own_cache
 from tierkv import Reason
 from tierkv.cli.demo import DEFAULT_MODEL
+from tierkv.connector.transformers.pretrained import load_model
 from tierkv.demo.document import handbook
-from tierkv.demo.questions import encode, load_model
+from tierkv.demo.questions import encode
 
 DOCUMENT = handbook()[:900]
 
