@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,14 @@ class Kind:
     tenant: str
     nbytes: int
     chained: bool
+
+
+class Slot(NamedTuple):
+    """The `number`th block of a group, which ends at token `end`. Blocks travel in the order of their slots."""
+
+    end: int
+    group: int
+    number: int
 
 
 @dataclass(frozen=True, slots=True)

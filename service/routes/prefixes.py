@@ -8,16 +8,17 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from tierkv.client import wire
-from tierkv.client.wire import BINARY, Slot
+from tierkv.client.wire import BINARY
 from tierkv.directory.storing import Offer
 from tierkv.errors import InputError
-from tierkv.keys import Prefix
+from tierkv.keys import Prefix, Slot
 from tierkv.layout import Layout
 from tierkv.results import Explanation, Hit
 from tierkv.service import questions
 from tierkv.service.bodies import described
 from tierkv.service.routes.asking import body_of, caller_of, chunks, hub_of, read_prefix
 from tierkv.service.streams import CutShortError, Streamed
+from tierkv.store.arguments import check_deletion
 from tierkv.store.shared import Deadline
 
 router = APIRouter(tags=["prefixes"])
@@ -160,8 +161,7 @@ async def delete(request: Request) -> dict[str, int]:
     if question.is_prefix:
         store, tokens, scope, _ = await read_prefix(request, body, question)
         return {"blocks": await hub.run(store.delete, tokens, **scope, model=model, everything=everything)}
-    if ((question.tenant, model) != (None, None)) == everything:
-        raise InputError("Say what to delete: tokens, or a tenant and/or a model, or everything.")
+    check_deletion(by_tokens=False, narrowed=False, tenant=question.tenant, model=model, everything=everything)
     tenants = await hub.run(hub.tenants, caller, question.tenant)
     if model is None and (gateway := request.app.state.gateway):
         await hub.run(gateway.forget, tenants)

@@ -15,7 +15,7 @@ from tierkv.client.options import require_welcome
 from tierkv.client.store import RemoteStore
 from tierkv.disk.codec import Geometry
 from tierkv.errors import InputError
-from tierkv.keys import KeyMaker, Media, Prefix, Tokens, token_array
+from tierkv.keys import KeyMaker, Media, Prefix, Slot, Tokens, token_array
 from tierkv.native import Bytes
 from tierkv.remote.below import Reader, Spot
 
@@ -88,7 +88,7 @@ class Service:
 
     @contextlib.contextmanager
     def reading(self, prefix: Prefix, tokens: int) -> Iterator[Reader]:
-        stream: Iterator[tuple[wire.Slot, Any]] | None = None
+        stream: Iterator[tuple[Slot, Any]] | None = None
 
         def read(wave: Sequence[Spot]) -> tuple[dict[bytes, Bytes], int]:
             nonlocal stream
@@ -100,7 +100,7 @@ class Service:
         with contextlib.ExitStack() as answer:
             yield read
 
-    def _take(self, stream: Iterator[tuple[wire.Slot, Any]], wave: Sequence[Spot]) -> dict[bytes, Bytes]:
+    def _take(self, stream: Iterator[tuple[Slot, Any]], wave: Sequence[Spot]) -> dict[bytes, Bytes]:
         """Passes over the blocks that the store already has. Spots and slots are in the same order."""
         blocks = {}
         for spot in wave:

@@ -9,9 +9,8 @@ from typing import Any, Self, TypeVar
 from tierkv.client import wire
 from tierkv.client.incoming import Incoming
 from tierkv.client.transport import Reader, Transport
-from tierkv.client.wire import Slot
 from tierkv.errors import ClosedError, ServiceError
-from tierkv.keys import Media, Tokens, check_media, check_name, token_array
+from tierkv.keys import Media, Slot, Tokens, check_media, check_name, token_array
 from tierkv.layout import Layout
 from tierkv.results import TIER_NAMES, Hit
 from tierkv.store.arguments import seconds_of

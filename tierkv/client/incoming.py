@@ -2,13 +2,13 @@
 
 import http.client
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 
 from tierkv.client.transport import BUFFER_BYTES, scatter
-from tierkv.client.wire import Slot
+from tierkv.keys import Slot
 from tierkv.layout import Layout
 from tierkv.spans import strided_runs
 
@@ -25,12 +25,15 @@ class Incoming:
         slots: Sequence[Slot],
         failed: Callable[[Exception], None],
     ) -> None:
-        self._groups, self._response, self.slots, self._failed = layout.groups, response, slots, failed
-        self._staging = staging_for(layout)
+        self._layout, self._response, self.slots, self._failed = layout, response, slots, failed
+
+    @cached_property
+    def _staging(self) -> torch.Tensor:
+        return staging_for(self._layout)
 
     def __iter__(self) -> Iterator[tuple[Slot, torch.Tensor]]:
         for slot in self.slots:
-            data = self._staging[: self._groups[slot.group].block_bytes]
+            data = self._staging[: self._layout.groups[slot.group].block_bytes]
             if not self._read([data.numpy().data]):
                 return
             yield slot, data

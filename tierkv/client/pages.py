@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from tierkv.client.store import RemoteStore
-from tierkv.client.wire import BINARY, MAX_PAGE_BATCH, Slot, count_from_json
+from tierkv.client.wire import BINARY, MAX_PAGE_BATCH, count_from_json
 from tierkv.errors import InputError, ServiceError
+from tierkv.keys import Slot
 from tierkv.sizes import MIB
 
 _BATCH_BYTES = 16 * MIB

@@ -11,10 +11,9 @@ from tierkv.client import wire
 from tierkv.client.blocks import SLOW_SECONDS, BlockClient
 from tierkv.client.incoming import staging_for
 from tierkv.client.transport import KeyRefusedError, Transport
-from tierkv.client.wire import Slot
 from tierkv.errors import ConfigError, PinError, ServiceError
 from tierkv.expiry import Expiry
-from tierkv.keys import Media, Tokens, token_array
+from tierkv.keys import Media, Slot, Tokens, token_array
 from tierkv.layout import Layout
 from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Stats, parse_priority
 from tierkv.store import tensors

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from datetime import datetime
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from tierkv.errors import InputError
 from tierkv.expiry import Expiry, Sliding, Until
-from tierkv.keys import Chain, Kind
+from tierkv.keys import Chain, Kind, Slot
 from tierkv.layout import Attention, Group, Latent, Layout, Recurrent
 from tierkv.results import TIER_NAMES, Explanation, Hit, Pin, Reason, Stats, TierStats
 
@@ -17,14 +17,6 @@ GROUP_KINDS = {"attention": Attention, "latent": Latent, "recurrent": Recurrent}
 MAX_PAGE_BATCH = 1024
 
 _Result = TypeVar("_Result", Pin, Stats, TierStats)
-
-
-class Slot(NamedTuple):
-    """The `number`th block of a group. Blocks travel in the order of their slots."""
-
-    end: int
-    group: int
-    number: int
 
 
 def slots(groups: Sequence[Group], numbers: Iterable[Iterable[int]]) -> list[Slot]:

@@ -4,7 +4,7 @@ Nothing is held between two chunks, so whoever is at the other end may stall or 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,30 +13,18 @@ from tierkv.directory.loading import Loading
 from tierkv.directory.matching import Piece
 from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.storing import Offer
-from tierkv.keys import Chain, Kind, Prefix, Tokens
-from tierkv.layout import Latent, Recurrent
+from tierkv.keys import Chain, Kind, Prefix, Slot, Tokens
+from tierkv.layout import Recurrent
 from tierkv.native import Bytes
 from tierkv.results import Hit, Priority, Reason
 from tierkv.store import hits
 from tierkv.store.assembly import Assembly
-from tierkv.store.keyed import KeyedStore
+from tierkv.store.keyed import ONE_TOKEN, KeyedStore
 from tierkv.store.shared import Deadline
 from tierkv.store.tensors import Part, with_spine
 from tierkv.store.transfers import run_load, run_put
 
 _RAW = Recurrent(layers=1, width=1, block_tokens=1, dtype="float8_e5m2")  # Whole blocks, a byte an item.
-_ONE_A_BLOCK = Latent(layers=1, width=1, block_tokens=1)
-
-
-class Place(Protocol):
-    """The `number`th block of a group, which ends at token `end`."""
-
-    @property
-    def end(self) -> int: ...
-    @property
-    def group(self) -> int: ...
-    @property
-    def number(self) -> int: ...
 
 
 class Label(NamedTuple):
@@ -82,28 +70,28 @@ class BlockStore(KeyedStore):
                 wanted = prefix.whole_tokens if limit is None else min(prefix.whole_tokens, limit - limit % prefix.step)
                 return hit, hits.explain(shared, prefix, hits.NOTHING).reason if hit.tokens < wanted else None
 
-    def read(self, prefix: Prefix, places: Sequence[Place], out: Bytes) -> Bytes:
+    def read(self, prefix: Prefix, slots: Sequence[Slot], out: Bytes) -> Bytes:
         """The blocks, end to end, up to the first that is gone or damaged."""
         chains = prefix.chains
         with self._call(uses_device=True) as parts:
-            wanted = [(chains[p.group].keys[p.number], chains[p.group].kind.nbytes) for p in places]
+            wanted = [(chains[s.group].keys[s.number], chains[s.group].kind.nbytes) for s in slots]
             return read_keys(parts, wanted, out)
 
     def write(
-        self, offer: Offer, places: Sequence[Place], data: Bytes, deadline: Deadline, last: bool, first: bool
+        self, offer: Offer, slots: Sequence[Slot], data: Bytes, deadline: Deadline, last: bool, first: bool
     ) -> int:
         """One chunk of a put, which has whole steps. Returns how many tokens would now hit, or 0 after a gap."""
         prefix, groups = offer.prefix, self.layout.groups
         blocks: list[dict[int, torch.Tensor]] = [{} for _ in groups]
-        for place, block in zip(places, _split(data, [groups[p.group].block_bytes for p in places]), strict=True):
-            blocks[place.group][place.number + 1] = block
+        for slot, block in zip(slots, _split(data, [groups[s.group].block_bytes for s in slots]), strict=True):
+            blocks[slot.group][slot.number + 1] = block
         sources = with_spine([Part(_RAW, chosen) for chosen in blocks], prefix)
-        reach = prefix.tokens if last else -(-places[-1].end // prefix.step) * prefix.step
+        reach = prefix.tokens if last else -(-slots[-1].end // prefix.step) * prefix.step
         numbers = [
             part.numbers(0) if part else range(reach // chain.group.block_tokens)
             for part, chain in zip(sources, prefix.chains, strict=True)
         ]
-        settled = 0 if first else (places[0].end - 1) // prefix.step * prefix.step
+        settled = 0 if first else (slots[0].end - 1) // prefix.step * prefix.step
         with self._call(uses_device=True) as parts:
             if settled and not last and self._has_gap(parts, prefix, settled):
                 return 0
@@ -167,7 +155,7 @@ def adopt(parts: Assembly, label: Label, data: Bytes) -> bool:
             return False
         placement.hold(block)
     try:
-        chain = Chain(_ONE_A_BLOCK, Kind(label.kind.model, label.kind.tenant, len(data), chained=True), [label.key])
+        chain = Chain(ONE_TOKEN, Kind(label.kind.model, label.kind.tenant, len(data), chained=True), [label.key])
         offer, source = Offer(Prefix((chain,), chain, 1, 1), [range(1)]), Part(_RAW, {1: torch.from_numpy(data)})
         return bool(run_put(parts.traffic, offer, [source], Deadline(shared.timeout)))
     finally:

@@ -19,7 +19,7 @@ from tierkv.store.tensors import Part
 from tierkv.store.transfers import run_load, run_put
 
 # The directory sees a batch as a whole sequence of one-token blocks, wherever in the engine's sequence it starts.
-_ONE_A_PAGE = Latent(layers=1, width=1, block_tokens=1)
+ONE_TOKEN = Latent(layers=1, width=1, block_tokens=1)
 _LAST_END = 2**32 - 1  # That the index can hold.
 
 
@@ -121,7 +121,7 @@ class KeyedStore(KVStore):
         if len(set(names)) != len(names):
             raise InputError("A batch may name a page only once.")
         kind = Kind(self.layout.model, self.tenant, self.layout.groups[group].block_bytes, chained=True)
-        chain = Chain(_ONE_A_PAGE, kind, self._page_keys(group, names))
+        chain = Chain(ONE_TOKEN, kind, self._page_keys(group, names))
         return Batch((chain,), chain, 1, len(names), self.layout.groups[group])
 
     def _part(self, group: int, names: Sequence[str], pages: Sequence[torch.Tensor]) -> Part:
