@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import importlib.machinery
 import json
 import re
 import shlex
-import sys
 import time
 import zlib
 from array import array
@@ -18,28 +16,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch._dynamo  # Torch and transformers must see what is absent before the stubs hide that.
-from sglang._platform_stubs import _MockModule
-from transformers import AutoProcessor  # noqa: F401
 
+import tests.engines.sglang_stubs  # noqa: F401
 
-class _Stubs:
-    """SGLang imports these and runs neither here. Triton is huge, and torchvision needs a CUDA build of torch."""
-
-    def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in ("triton", "torchvision"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec):
-        return _MockModule(spec.name)
-
-    def exec_module(self, module):
-        module.__version__ = "3.0.0"
-
-
-sys.meta_path.append(_Stubs())
-
-# ruff: noqa: E402
+# isort: split
 from prometheus_client import REGISTRY
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.lora.lora_registry import LoRARef

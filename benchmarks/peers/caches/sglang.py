@@ -1,34 +1,13 @@
 """SGLang's `file` and `fast_file` back ends under its own host pool, with its compiled hash."""
 
-import importlib.machinery
-import sys
 from array import array
 
 import torch
-import torch._dynamo  # Torch and transformers must see what is absent before the stubs hide that.
-from sglang._platform_stubs import _MockModule
-from transformers import AutoProcessor  # noqa: F401
 
+import tests.engines.sglang_stubs  # noqa: F401
 from benchmarks.peers.caches import CHUNK_TOKENS, Cache, Setup
 
-
-class _Stubs:
-    """SGLang imports these and runs neither here."""
-
-    def find_spec(self, name, path=None, target=None):
-        if name.partition(".")[0] in ("triton", "torchvision"):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-
-    def create_module(self, spec):
-        return _MockModule(spec.name)
-
-    def exec_module(self, module):
-        module.__version__ = "3.0.0"
-
-
-sys.meta_path.append(_Stubs())
-
-# ruff: noqa: E402
+# isort: split
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile, HiCacheStorageConfig, PoolName, PoolTransfer
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
