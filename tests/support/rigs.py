@@ -13,7 +13,7 @@ class CpuRig:
     has_device = False
 
     def __init__(self):
-        self.stores = []
+        self.stores, self._poisoned = [], []
 
     def open(self, layout, path=None, **settings):
         store = KVStore(layout, path, **self.settings(), **settings)
@@ -35,6 +35,7 @@ class CpuRig:
                 real(page, cost)
 
             tier.pages.free = free
+            self._poisoned.append(tier.pages)
 
     def to_device(self, tensor):
         return tensor.clone()
@@ -54,6 +55,9 @@ class CpuRig:
         finally:
             for store in self.stores:
                 store.close(timeout=10)
+            # Else the arenas would wait for the collector, and merge into one mapping that is too large to fork.
+            while self._poisoned:
+                del self._poisoned.pop().free
 
 
 class LateRig(CpuRig):
