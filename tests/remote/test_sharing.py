@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -217,3 +218,13 @@ def test_deleting_a_tenant_of_a_service_reaches_its_users_in_the_shared_tier(set
         acme.flush()
         assert acme.delete(everything=True) == 12
         assert [store.lookup(A, tenant="alice").tokens for store in (acme, globex)] == [0, 24]
+
+
+def test_close_leaves_the_arena_to_no_other_thread(settings):
+    """A daemon thread that frees a tensor while Python exits aborts the process."""
+    for name in range(10):
+        with KVStore(LAYOUT, **settings) as store:
+            put(store, sequence(name, 2))
+            store.flush()
+            arena = weakref.ref(store._parts.shared.arena)
+        assert arena() is None
