@@ -8,6 +8,7 @@ import torch
 import xxhash
 
 from benchmarks.peers.worker import mapped_tensor
+from tierkv.host.arena import memory_file
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class EngineTensor:
     """In a memory file, on small pages as torch's own tensors are. Workers map it at `path`."""
 
     def __init__(self, case: Case, real: torch.Tensor) -> None:
-        self._descriptor = os.memfd_create("kv")
+        self._descriptor = memory_file()
         os.ftruncate(self._descriptor, case.nbytes)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         self.kv = mapped_tensor(self._descriptor, case.shape)

@@ -1,11 +1,13 @@
 import ctypes
 import mmap
+import os
 import threading
 
 import numpy as np
 import torch
 
 from tierkv import KVStore, Layout
+from tierkv.host.arena import HostArena
 from tierkv.sizes import MIB
 
 
@@ -25,3 +27,11 @@ def test_the_pages_that_the_next_put_will_fill_are_faulted_in_and_the_rest_are_n
                 thread.join()
         assert 16 * MIB <= resident(store._parts.shared.arena.tensor) <= 18 * MIB
         assert torch.equal(store.get(range(1024)), kv)
+
+
+def test_an_arena_is_shared_on_a_python_that_was_built_without_memory_files(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    arena = HostArena(MIB, shared=True)
+    HostArena(MIB, address=arena.address).tensor[5] = 7
+    assert arena.tensor[5] == 7
+    assert not os.get_inheritable(int(arena.address.rpartition("/")[2]))

@@ -20,8 +20,17 @@ from tierkv.sizes import MIB, format_size
 from tierkv.spans import Spans
 
 _POPULATE_WRITE = 23  # Linux 5.14. Unlike a write, it leaves alone the bytes that others may have put there.
+_CLOSE_ON_EXEC = 1
 _HUGE_PAGE = 2 * MIB
 _MOST_AHEAD = 256 * MIB
+
+
+def memory_file() -> int:
+    """Through the C library, since a Python built for an old one, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"tierkv", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class HostArena:
@@ -37,7 +46,7 @@ class HostArena:
         self._warming = threading.Lock()
         try:
             if shared or address:
-                descriptor = os.open(address, os.O_RDWR) if address else os.memfd_create("tierkv")
+                descriptor = os.open(address, os.O_RDWR) if address else memory_file()
                 weakref.finalize(self, os.close, descriptor)
                 if not address:
                     os.ftruncate(descriptor, nbytes)
