@@ -19,7 +19,7 @@ _WRAPPERS = ("requests", "trace", "records", "data")
 _TITLE_LINES = _SAMPLE_ROWS = 20
 _SEPARATORS = ",;\t|"
 _TABLE = re.compile(rf'(?:"(?:[^"\\]|\\.)*+"|[^"{_SEPARATORS}]*+)[{_SEPARATORS}]')
-_LENGTH = re.compile(r"\s*\d[\d,.' \xa0\u202f]*\s*")
+_LENGTH = re.compile(r"\d{1,3}[,.'\xa0\u202f]\d{3}|\d+")
 _NOT_LENGTHS = "Lengths alone do not show what is shared."
 
 Records = Iterator[tuple[str, object]]
@@ -29,6 +29,11 @@ _Rows = Iterator[tuple[str, dict[str, object]]]
 @lru_cache(maxsize=1024)
 def field_name(key: str) -> str:
     return "_".join(key.lower().replace("-", " ").split())
+
+
+def is_length(value: object) -> bool:
+    """Logs often give the number of a prompt's tokens under a name that others use for the prompt."""
+    return type(value) is int or (isinstance(value, str) and bool(_LENGTH.fullmatch(value.strip())))
 
 
 def records(lines: Lines, columns: Sequence[str]) -> Records:
@@ -43,7 +48,7 @@ def records(lines: Lines, columns: Sequence[str]) -> Records:
             names = [field_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
             if {*columns} & {*names}:
                 rows, named = _rows(lines, number, names, separator), {*columns} & {*names}
-                return _unless_lengths(rows, named) if named <= {*TEXTS} else rows
+                return rows if named & {*HASHES} else _unless_lengths(rows, named)
     else:
         if table := next((number for number, line in head if _TABLE.match(line.strip())), None):
             raise InputError(
@@ -66,10 +71,9 @@ def _json_records(lines: Lines, columns: Sequence[str]) -> Records:
 
 
 def _unless_lengths(rows: _Rows, columns: set[str]) -> Records:
-    """Logs of usage have a column such as `input` too, with the number of tokens in it."""
     head = list(islice(rows, _SAMPLE_ROWS))
-    cells = [str(row[name]) for _, row in head for name in columns & row.keys()]
-    if cells and all(map(_LENGTH.fullmatch, cells)):
+    lengths = sum(all(is_length(row[name]) for name in columns & row.keys()) for _, row in head if columns & row.keys())
+    if lengths > 0.8 * len(head):  # A few may be "N/A".
         raise InputError(f'{head[0][0]}: the column "{min(columns)}" has numbers, not prompts. {_NOT_LENGTHS}')
     return chain(head, rows)
 

@@ -13,7 +13,7 @@ from tierkv.errors import InputError
 from tierkv.keys import MAX_TOKENS
 from tierkv.lint.prompt import ENVELOPES, is_message, parse_prompt, show
 from tierkv.lint.reader import name_of, open_lines
-from tierkv.lint.records import HASHES, TEXTS, TIMES, TOKENS, field_name, records
+from tierkv.lint.records import HASHES, TEXTS, TIMES, TOKENS, field_name, is_length, records
 from tierkv.lint.replay import to_blocks
 from tierkv.lint.tokens import Tokenize
 from tierkv.planner.progress import Progress
@@ -26,7 +26,6 @@ _HASHED_BLOCK_TOKENS, _BLOCK_TOKENS = 512, 64
 _OUTPUTS = ("output_length", "output_tokens", "completion_tokens")
 _OPS = {"request": REQUEST, "load": LOADS, "put": STORES, "pin": 0, "extend_pin": 0, "unpin": 0}
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+")
-_LENGTH = re.compile(r"\d{1,3}(,\d{3})?|\d+")
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 Fields = dict[str, Any]
@@ -121,7 +120,7 @@ class _Reader:
             return ids[: length // size], length, scope
         size, prompt = self._block_tokens(fields, _BLOCK_TOKENS), fields.get("prompt")
         tokens: Sequence[Hashable]
-        if key := next((key for key in TOKENS if key in fields and not _is_length(fields[key])), None):
+        if key := next((key for key in TOKENS if key in fields and not is_length(fields[key])), None):
             tokens = _list(fields, key, {int})
         elif isinstance(prompt, list) and prompt and type(prompt[0]) is int:
             tokens = _list(fields, "prompt", {int})
@@ -175,11 +174,6 @@ def _fields(record: object) -> Fields:
     return fields
 
 
-def _is_length(value: object) -> bool:
-    """Logs often give the number of a prompt's tokens under the same name as their list."""
-    return type(value) is int or (isinstance(value, str) and bool(_LENGTH.fullmatch(value)))
-
-
 def _number(value: object) -> float | None:
     if isinstance(value, str):
         value = re.sub(r"\D", "", value) if _GROUPED.fullmatch(value.strip()) else value.replace(",", ".")
@@ -213,7 +207,7 @@ def _choice(fields: Fields, key: str, choices: Sequence[str]) -> str | None:
 def _list(fields: Fields, key: str, types: set[type]) -> list[Hashable]:
     value = fields[key]
     if isinstance(value, str) and (words := re.fullmatch(r"\s*(?:\[([^\[\]]*)\]|([^\[\]]*))\s*", value)):
-        if re.search(r"(^|[,;|])\s*[,;|]", words[1] or words[2] or ""):
+        if re.search(r"[,;|]\s*+[,;|]", words[1] or words[2] or ""):
             raise InputError(f'"{key}" has an empty item: {show(value)}.')
         value = re.findall(r"[^\s,;|'\"]+", words[1] or words[2] or "")
         value = [int(word) if re.fullmatch(r"-?\d{1,40}", word) else word for word in value]
