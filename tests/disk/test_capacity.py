@@ -9,7 +9,7 @@ import pytest
 from tests.support.audit import audit_idle
 from tests.support.kv import LAYOUT, load, put, sequence
 from tests.support.waiting import wait_for
-from tierkv import ConfigError, DiskError, Layout
+from tierkv import ConfigError, DiskError, Error, Layout
 from tierkv.disk import budget, database
 from tierkv.disk.survey import survey
 from tierkv.sizes import MIB
@@ -171,3 +171,46 @@ def test_blocks_of_a_geometry_that_the_writer_was_never_told_are_written(cpu, tm
         store._parts.disk._shapes.clear()
         fill(store, "a")
     assert kept(cpu.open(MEDIUM, tmp_path), "a") == ["a"]
+
+
+def _one_head(width):
+    return Layout(f"width {width}", layers=1, kv_heads=1, head_dim=width, block_tokens=4)
+
+
+@pytest.mark.parametrize(("blocks", "moves"), [(50, True), (260, False)])
+def test_a_smaller_cap_keeps_pinned_records_that_outgrow_their_footprint(cpu, tmp_path, caplog, blocks, moves):
+    layout, settings = _one_head(85), {"codec": "none", "pin_fraction": 1.0}
+    with cpu.open(layout, tmp_path, disk=8 * MIB, **settings) as store:
+        fill(store, range(100))
+        put(store, tokens := sequence("pinned", blocks))
+        store.pin(tokens, tier="disk")
+    for _ in range(2):
+        with cpu.open(layout, tmp_path, disk=5 * MIB // 4, **settings) as store:
+            assert (load(store, tokens).tokens, len(store.pins())) == (4 * blocks, 1)
+    assert ("could not be moved" if moves else "stays above its cap") in caplog.text
+    assert (file_bytes(tmp_path) <= 5 * MIB // 4) == moves
+
+
+def test_pins_can_be_released_under_a_cap_whose_share_is_less_than_their_file(cpu, tmp_path):
+    with cpu.open(LAYOUT, tmp_path, disk="1GiB") as store:
+        put(store, tokens := sequence("a", 1))
+        pins = [store.pin(tokens).id for _ in range(1200)]
+    with cpu.open(LAYOUT, tmp_path, disk=8 * MIB) as store:
+        for pin in pins[:600]:
+            store.unpin(pin)
+        assert (store.stats().damaged_files, len(store.pins())) == (0, 600)
+
+
+def test_a_block_that_finds_no_run_of_pages_between_pinned_ones_is_reported(cpu, tmp_path, caplog):
+    with cpu.open(_one_head(1000), tmp_path, disk=2 * MIB, codec="none") as store:
+        for name in range(100):
+            put(store, tokens := sequence(name, 1))
+            store.flush()
+            if name % 8 == 0:
+                store.pin(tokens, tier="disk")
+    store = cpu.open(_one_head(32000), tmp_path, codec="none")
+    put(store, tokens := sequence("large", 1))
+    store.flush()
+    assert "too scattered" in caplog.text
+    with pytest.raises(Error, match="room"):
+        store.pin(tokens, tier="disk")

@@ -17,9 +17,11 @@ from tierkv.disk import database
 from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.record import DamageError
 from tierkv.disk.sealing import Seals
+from tierkv.disk.structure import main_table_bytes
 
 _log = logging.getLogger("tierkv")
 _BATCH = 64
+_SPARE_BYTES = 20 * PAGE_BYTES  # For the copies that a transaction makes of the pages that it changes.
 _HASH = re.compile("([0-9a-f]{2})+")
 
 
@@ -49,6 +51,17 @@ class PinRecord:
 def pin_footprint(pins: int, tips: int) -> int:
     """The bytes of file to allow for pins, whose tree pages may be only a third full."""
     return 3 * (240 * pins + 36 * tips)
+
+
+def needed_bytes(path: Path) -> int:
+    """What a file must be allowed, however low the cap. With just its present size, no pin might be removed."""
+    if not path.exists():
+        return 0
+    try:
+        used = main_table_bytes(path)
+    except (DamageError, OSError):
+        used = 0  # Loading it will tell.
+    return max(path.stat().st_size, used + used // 64 + _SPARE_BYTES)
 
 
 @dataclass
@@ -83,7 +96,7 @@ class PinFile:
         self._path = path
         self._max_bytes = max_bytes
         self._database: Database | None = None
-        self.room = max_bytes - 20 * PAGE_BYTES
+        self.room = max_bytes - _SPARE_BYTES
         if seals.keyring:  # `pin_footprint` is for plain pins, and an encrypted one may take a third more.
             self.room = self.room * 3 // 4
         self.losses = 0

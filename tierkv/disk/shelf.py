@@ -196,24 +196,27 @@ class Shelf:
     def needs_repacking(self) -> bool:
         return bool(self._retired)
 
-    def repack(self) -> Iterator[tuple[int, int]]:
+    def repack(self, is_pinned: Callable[[int], bool]) -> Iterator[tuple[int, int]]:
         """Empties and deletes the retired files. Yields each old address with its new one, or with 0.
 
-        If the disk fails it raises, and the files that are left can still be read.
+        If the disk fails, or a pinned record finds no room, it raises, and the files that are left can still be read.
         """
         scratch = Scratch()
         with contextlib.suppress(OSError):
             self._folder.record_files(any_may_go=True)
         for number in sorted(self._retired):
             if shard := self._shards.get(number):
-                for serial, entry in list(shard.scan()):
-                    address = number << _SERIAL_BITS | serial
-                    if entry:
-                        try:
-                            record = shard.read(serial, entry.record_bytes, scratch)
-                            yield address, self.add([(entry, record)])[0]
-                        except (NoSpaceError, *database.CORRUPTION):
-                            yield address, 0
+                entries = {number << _SERIAL_BITS | serial: entry for serial, entry in shard.scan() if entry}
+                for address in sorted(entries, key=is_pinned, reverse=True):
+                    try:
+                        record = self.read(address, entries[address].record_bytes, scratch)
+                        yield address, self.add([(entries[address], record)])[0]
+                    except NoSpaceError:
+                        if is_pinned(address):
+                            raise OSError("its pinned blocks do not fit the new files") from None
+                        yield address, 0
+                    except database.CORRUPTION:
+                        yield address, 0
                 self._shards.pop(number).close()
                 database.remove(self._folder.shard_path(number))
             self._retired.remove(number)

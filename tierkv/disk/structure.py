@@ -157,3 +157,10 @@ def check_structure(path: Path) -> dict[bytes, Items]:
     """Raises DamageError, or returns what each named table holds. That of the pieces is left empty."""
     with open(path, "rb") as file:
         return _Check(file.fileno()).run()
+
+
+def main_table_bytes(path: Path) -> int:
+    """What the pages of the unnamed table take, by the first header, which may be one transaction behind."""
+    with open(path, "rb") as file:
+        _, _, free, main = _read_meta(file.fileno(), 0, 0)
+        return min((main.branches + main.leaves + main.overflows) * free.page_bytes, os.fstat(file.fileno()).st_size)

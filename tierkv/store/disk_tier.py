@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 import lmdb
 import numpy as np
 
-from tierkv.directory.directory import Directory
 from tierkv.directory.restoring import Found, restore
 from tierkv.directory.tier import Tier
 from tierkv.disk import codec, shard
 from tierkv.disk.budget import Budget, least_cap
 from tierkv.disk.codec import Geometry
 from tierkv.disk.folder import Folder
-from tierkv.disk.pinfile import PinFile
+from tierkv.disk.pinfile import PinFile, needed_bytes
 from tierkv.disk.record import ENTRY_FIELDS, HEADER_BYTES
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import footprint
@@ -28,7 +27,7 @@ from tierkv.sizes import format_size
 from tierkv.store.disk_reader import DiskReader
 from tierkv.store.encoding import Encoder
 from tierkv.store.saved_pins import SavedPins
-from tierkv.store.shared import Deadline
+from tierkv.store.shared import Deadline, Shared
 from tierkv.store.traffic import Traffic
 from tierkv.store.write_behind import WriteBehind
 
@@ -88,7 +87,7 @@ class DiskTier:
         self.folder = Folder(settings.path, owner=True, encrypted=bool(seals.keyring))
         self.cap = settings.disk or max(self.folder.recorded_cap or 0, 0) or DEFAULT_DISK_BYTES
         pins = self.folder.pins_path
-        self.budget = Budget.of(self.cap, _largest_record(groups, seals), pins.stat().st_size if pins.exists() else 0)
+        self.budget = Budget.of(self.cap, _largest_record(groups, seals), needed_bytes(pins))
         self._shelf = Shelf(self.folder, self.budget, seals)
         self._pin_file = PinFile(pins, self.budget.pin_bytes, seals)
         self._shapes: dict[int, Geometry] = {}
@@ -159,21 +158,24 @@ class DiskTier:
             )
         if self._shelf.needs_repacking:
             try:
-                self._repack(directory, disk)
+                self._repack(traffic.shared, disk)
             except (OSError, lmdb.Error) as error:
                 _log.warning("%s stays above its cap until it is next opened: %s", self.folder.path, error)
         self.writer.note_losses()
 
-    def _repack(self, directory: Directory, disk: Tier) -> None:
+    def _repack(self, shared: Shared, disk: Tier) -> None:
         self.writer.empty_trash()
+        directory = shared.directory
         blocks = {disk.place[block]: block for block in directory.index.blocks.values() if disk.size[block]}
         try:
-            for old, new in self._shelf.repack():
+            for old, new in self._shelf.repack(lambda address: disk.pins[blocks[address]] > 0):
                 # If the old file has to stay, its copy must not outlive a deletion of the block.
                 directory.backlog.discard_record(blocks[old])
                 disk.place[blocks[old]] = new
         finally:
-            directory.spilling.lose_all(disk, lambda address: not address)
+            if lost := directory.spilling.lose_all(disk, lambda address: not address):
+                _log.warning("%d blocks in %s could not be moved to the new files.", lost, self.folder.path)
+                shared.counters.damaged_blocks += lost
 
     def persist(self, blocks: list[int], deadline: Deadline, sync: bool = False) -> None:
         """Waits until the disk has had `blocks` and every change so far. Called with the lock held."""

@@ -46,7 +46,7 @@ class WriteBehind:
         self._thread = threading.Thread(target=self._run, name="tierkv-write", daemon=True)
         self._busy_since: float | None = None
         self._next_tick = self._retry_at = 0.0
-        self._stopping = self._sync = False
+        self._stopping = self._sync = self._was_short = False
         self._tickets = self.served = 0
         self.error: BaseException | None = None  # Why the last round failed, if it did.
         self.promise_error: BaseException | None = None  # The same, if it left a deletion, a pin or a sync undone.
@@ -176,6 +176,9 @@ class WriteBehind:
                     self.note_losses()
                     low = all(entry.low for entry, _ in records)
                     self._directory.placement.make_room(disk, disk.free + more, low)
+        if not self._was_short and not all(entry.low for entry, _ in records):
+            self._was_short = True
+            _log.warning("The disk tier's free pages are too scattered for some blocks, which are not written.")
         return []
 
     def empty_trash(self) -> None:
