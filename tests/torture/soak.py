@@ -1,6 +1,7 @@
 """Many operations from eight threads on tiers of a few blocks, through the runtime that runs work late."""
 
 import contextlib
+import ctypes
 import gc
 import random
 import sys
@@ -19,7 +20,7 @@ from tierkv.sizes import KIB, MIB
 
 THREADS, ROUNDS = 8, 10
 _CAP = 400 * KIB
-_MOST_GROWTH = 8 * MIB
+_MOST_GROWTH = 4 * MIB
 
 
 class _User:
@@ -80,7 +81,9 @@ class _User:
 
 
 def _resident_bytes():
+    """Not what malloc keeps once freed, such as the 7 MiB of Python's table of interned strings when it is rebuilt."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["RssAnon"].split()[0]) * KIB
 
