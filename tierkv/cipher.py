@@ -33,8 +33,9 @@ def parse_keys(given: object) -> tuple[bytes, ...]:
 def _parse_key(key: object, number: int) -> bytes:
     if isinstance(key, str):
         text = key.strip()
+        standard = text.replace("-", "+").replace("_", "/")  # Base64 has two alphabets.
         try:
-            key = bytes.fromhex(text) if len(text) == 2 * _KEY_BYTES else base64.urlsafe_b64decode(text + "==")
+            key = bytes.fromhex(text) if len(text) == 2 * _KEY_BYTES else base64.b64decode(standard + "==")
         except (ValueError, binascii.Error):
             key = None
     if not isinstance(key, bytes) or len(key) != _KEY_BYTES:
