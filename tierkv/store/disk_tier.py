@@ -1,6 +1,5 @@
 """Opens a cache folder for a store, and closes it."""
 
-import ctypes
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +31,6 @@ from tierkv.store.traffic import Traffic
 from tierkv.store.write_behind import WriteBehind
 
 _log = logging.getLogger("tierkv")
-_MANY_BLOCKS = 50_000
 _COLUMNS = ("key", "parent", "chained", "end", "low", "used_at")
 
 
@@ -69,12 +67,6 @@ def _found(shelf: Shelf) -> Found:
         address=np.concatenate([none, *(addresses for addresses, _, _ in parts)]),
         size=np.concatenate([none, *(sizes for _, sizes, _ in parts)]),
     )
-
-
-def _trim_heap() -> None:
-    """glibc would keep the memory of the columns that were read, since the index was allocated between them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
 
 
 class DiskTier:
@@ -145,8 +137,6 @@ class DiskTier:
             _log.warning("%s is missing or empty. What it held is lost.", self.folder.path / name)
             counters.damaged_files += 1
         restore(directory.placement, _found(self._shelf))
-        if len(directory.index.blocks) > _MANY_BLOCKS:
-            _trim_heap()
         counters.damaged_blocks += self._shelf.damaged_entries
         self.pins.restore(layout)
         directory.delete_idle()

@@ -13,6 +13,7 @@ from tierkv.disk.shelf import NoSpaceError, Shelf
 from tierkv.native import Bytes
 from tierkv.sizes import MIB
 from tierkv.store.encoding import Batch, Encoder
+from tierkv.store.heap import Trimmer
 from tierkv.store.saved_pins import SavedPins
 from tierkv.store.shared import Shared
 
@@ -41,6 +42,7 @@ class WriteBehind:
         self._shared, self._directory, self._backlog = shared, shared.directory, shared.directory.backlog
         self._shelf, self._pins = shelf, pins
         self._ahead = Batch([], [])
+        self._trimmer = Trimmer()
         self._batch_bytes = min(_BATCH_BYTES, shelf.budget.shard_fill // 32)
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tierkv-write", daemon=True)
@@ -192,6 +194,9 @@ class WriteBehind:
 
     def _tick(self) -> None:
         self._next_tick = time.monotonic() + _TICK
+        with self._shared.lock:
+            rows = len(self._directory.index.key)
+        self._trimmer.note(rows)
         self._shelf.check_files()
         self._save_recency()
 
