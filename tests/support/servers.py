@@ -204,7 +204,9 @@ class Seaweed(Server):
     def ping(self):
         if not self.client.list_buckets()["Buckets"]:
             self.client.create_bucket(Bucket=self.BUCKET)
-        self.write("ping", b"ping")
+        # A new master takes the write that makes its first volume. Then it warms up, and stalls or fails the next ones.
+        for _ in range(2):
+            self.write("ping", b"ping")
         return True
 
     def url(self, prefix):
