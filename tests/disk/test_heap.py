@@ -8,7 +8,7 @@ from tierkv.store import heap
 
 def test_each_size_of_a_large_index_gets_one_trim(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(heap, "_MANY_ROWS", 400)
-    monkeypatch.setattr(heap, "_trim", trim := Mock(wraps=heap._trim))
+    monkeypatch.setattr(heap, "trim", trim := Mock(wraps=heap.trim))
 
     def trims_after(store, name, blocks):
         put(store, sequence(name, blocks))

@@ -1,7 +1,6 @@
 """Many operations from eight threads on tiers of a few blocks, through the runtime that runs work late."""
 
 import contextlib
-import ctypes
 import gc
 import random
 import sys
@@ -17,6 +16,7 @@ from tests.torture.folders import KEY, TENANTS
 from tierkv import PinError, Sliding
 from tierkv.directory import departures, history
 from tierkv.sizes import KIB, MIB
+from tierkv.store import heap
 
 THREADS, ROUNDS = 8, 10
 _CAP = 400 * KIB
@@ -83,7 +83,7 @@ class _User:
 def _resident_bytes():
     """Not what malloc keeps once freed, such as the 7 MiB of Python's table of interned strings when it is rebuilt."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    heap.trim()
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["RssAnon"].split()[0]) * KIB
 

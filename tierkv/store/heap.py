@@ -5,9 +5,9 @@ import ctypes
 _MANY_ROWS = 50_000
 
 
-def _trim() -> None:
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
+def trim() -> None:
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(ctypes.c_size_t(0))
 
 
 class Trimmer:
@@ -22,4 +22,4 @@ class Trimmer:
     def note(self, rows: int) -> None:
         if rows > self._rows:
             self._rows = rows
-            _trim()
+            trim()
