@@ -14,13 +14,12 @@ from pathlib import Path
 import lmdb
 
 from tierkv.disk.record import DamageError
-from tierkv.disk.structure import Items, check_structure
+from tierkv.disk.structure import PAGE_SIZES, Items, check_structure, page_bytes_of
 
-PAGE_BYTES = mmap.PAGESIZE
+PAGE_BYTES = min(mmap.PAGESIZE, PAGE_SIZES[-1])  # Of a new file. One from another machine has its own.
 MAX_READERS = 126
 LOCK_FILE_BYTES = 16384
 _READER_SECONDS = 1.0
-_BALLAST = bytes(PAGE_BYTES // 2)  # Too large for a tree page, so it takes a page of its own.
 _WRITE_AND_WAIT = 7  # The three flags of sync_file_range.
 
 # Errors that say the file is bad, not that the disk is full or failing.
@@ -57,7 +56,7 @@ def remove(path: Path) -> None:
 
 def is_blank(path: Path) -> bool:
     """Whether a file is missing, or has at most its headers, as when a kill or a full disk cut its making short."""
-    return not path.exists() or path.stat().st_size <= 2 * PAGE_BYTES
+    return not path.exists() or path.stat().st_size <= 2 * page_bytes_of(path)
 
 
 class Database:
@@ -75,8 +74,10 @@ class Database:
             self.env = lmdb.open(str(path), subdir=False, readonly=True, lock=live, max_dbs=2)
         else:
             self.env = self._open_to_write(max_bytes)
+        self.page_bytes: int = self.env.stat()["psize"]
+        self._ballast = bytes(self.page_bytes // 2)  # Too large for a tree page, so it takes a page of its own.
         # About what a transaction on one record copies: a path in each tree. Larger files have deeper trees.
-        self._path_pages = min(8 + (max_bytes or 0) // PAGE_BYTES // 64, 32)
+        self._path_pages = min(8 + (max_bytes or 0) // self.page_bytes // 64, 32)
         self.file = open(path, "rb")  # noqa: SIM115 (closed in close)
         self._length = 0
         self.check_file()
@@ -123,7 +124,7 @@ class Database:
             trial = self.env.begin(write=True, parent=txn)
             try:
                 for number in range(leaving * self._path_pages):
-                    trial.put(b"\xff%c" % number, _BALLAST)
+                    trial.put(b"\xff%c" % number, self._ballast)
             finally:
                 trial.abort()
 

@@ -17,11 +17,11 @@ from tierkv.disk import database
 from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.record import DamageError
 from tierkv.disk.sealing import Seals
-from tierkv.disk.structure import main_table_bytes
+from tierkv.disk.structure import main_table_bytes, page_bytes_of
 
 _log = logging.getLogger("tierkv")
 _BATCH = 64
-_SPARE_BYTES = 20 * PAGE_BYTES  # For the copies that a transaction makes of the pages that it changes.
+_SPARE_PAGES = 20  # For the copies that a transaction makes of the pages that it changes.
 _HASH = re.compile("([0-9a-f]{2})+")
 
 
@@ -58,10 +58,10 @@ def needed_bytes(path: Path) -> int:
     if not path.exists():
         return 0
     try:
-        used = main_table_bytes(path)
+        used, page_bytes = main_table_bytes(path), page_bytes_of(path)
     except (DamageError, OSError):
-        used = 0  # Loading it will tell.
-    return max(path.stat().st_size, used + used // 64 + _SPARE_BYTES)
+        used, page_bytes = 0, PAGE_BYTES  # Loading it will tell.
+    return max(path.stat().st_size, used + used // 64 + _SPARE_PAGES * page_bytes)
 
 
 @dataclass
@@ -96,7 +96,7 @@ class PinFile:
         self._path = path
         self._max_bytes = max_bytes
         self._database: Database | None = None
-        self.room = max_bytes - _SPARE_BYTES
+        self.room = max_bytes - _SPARE_PAGES * PAGE_BYTES
         if seals.keyring:  # `pin_footprint` is for plain pins, and an encrypted one may take a third more.
             self.room = self.room * 3 // 4
         self.losses = 0

@@ -68,7 +68,7 @@ class Shard:
             raise
         self.used = 0
         self.last_serial = 0
-        self._page_bytes: int = self._env.stat()["psize"]
+        self._page_bytes = self.database.page_bytes
         self._direct = self.database.file.fileno()
         self._close_direct: Callable[[], object] = lambda: None
         with contextlib.suppress(OSError):  # Some file systems have no direct reads.

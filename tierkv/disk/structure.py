@@ -4,6 +4,7 @@ Every page must be in one tree or else free, and every tree whole and in order. 
 records are left for later: reading them all would take a seek for each 256 KiB of the cache.
 """
 
+import contextlib
 import errno
 import os
 import struct
@@ -18,6 +19,7 @@ from tierkv.disk.record import DamageError
 from tierkv.native import Bytes, Numbers
 
 PIECES = b"pieces"
+PAGE_SIZES = (4096, 8192, 16384, 32768)  # A file keeps those of the kernel that it was made on, up to the last.
 _META = struct.Struct("<Q2xH4xII16x48s48sQQ")
 _TABLE = struct.Struct("<IHH5q")
 _MAGIC, _META_PAGE, _INTEGER_KEYS, _NO_SUBDIR = 0xBEEFC0DE, 8, 8, 0x4000
@@ -87,7 +89,7 @@ class _Check:
         self._file = file
         first = _read_meta(file, 0, 0)
         self._page_bytes = size = first[2].page_bytes
-        _require(size in (4096, 8192, 16384, 32768), f"its pages have {size} bytes")
+        _require(size in PAGE_SIZES, f"its pages have {size} bytes")
         second = _read_meta(file, 1, size)
         _require(second[2].page_bytes == size, "its headers differ")
         newer, self._older = (second, first) if second[0] > first[0] else (first, second)
@@ -157,6 +159,14 @@ def check_structure(path: Path) -> dict[bytes, Items]:
     """Raises DamageError, or returns what each named table holds. That of the pieces is left empty."""
     with open(path, "rb") as file:
         return _Check(file.fileno()).run()
+
+
+def page_bytes_of(path: Path) -> int:
+    """The size of a file's own pages, or the least there is if its header does not say."""
+    with open(path, "rb") as file, contextlib.suppress(DamageError):
+        if (size := _read_meta(file.fileno(), 0, 0)[2].page_bytes) in PAGE_SIZES:
+            return size
+    return PAGE_SIZES[0]
 
 
 def main_table_bytes(path: Path) -> int:
