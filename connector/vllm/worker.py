@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from vllm import envs
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
+from vllm.platforms import current_platform
 
 from tierkv.connector.vllm.config import check_engine, layer_specs
 from tierkv.connector.vllm.messages import Hello
@@ -41,7 +44,21 @@ def register(config: Any, cache_config: Any, caches: dict[str, Any]) -> tuple[Pa
     names += [name for group in cache_config.kv_cache_groups for name in layer_specs(group)]
     if all(tensor.is_cpu for group in layers for tensor in group):
         names.append(_processor_features())
-    return worker, Hello(worker.shard, " ".join(names))
+    specs = [spec for group in cache_config.kv_cache_groups for spec in layer_specs(group).values()]
+    return worker, Hello(worker.shard, " ".join(names + _inner_formats(specs)))
+
+
+def _inner_formats(specs: list[Any]) -> list[str]:
+    """What lies where in pages whose tensors do not show it: recurrent states, and KV that a back end packs.
+
+    One back end may pack by the generation of the GPU. Plain pages get nothing here, and so keep their keys.
+    """
+    states = [spec for spec in specs if hasattr(spec, "shapes")]
+    packed = [spec for spec in specs if getattr(spec, "state_content_bytes", None)]
+    formats = [repr(spec) for spec in (*states, *packed)]
+    if formats:
+        formats += [repr(current_platform.get_device_capability()), repr(envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT)]
+    return [*formats, get_conv_state_layout()] if states else formats
 
 
 def _processor_features() -> str:

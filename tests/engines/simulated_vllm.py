@@ -31,16 +31,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OLD = hasattr(specs, "FullAttentionSpec")  # Before 0.35, a spec's class said how its pages are managed.
 PAGE, WINDOW, STATE_PAGE = 16, 40, 16 if _OLD else 32
 _ATTENTION = {"block_size": PAGE, "num_kv_heads": 2, "head_size": 4, "dtype": torch.bfloat16}
-_STATE = {"block_size": STATE_PAGE, "shapes": ((3, 4), (2, 5)), "dtypes": (torch.bfloat16, torch.float32)}
+PACKED = {"dtype": torch.uint8, "state_content_bytes": 6}
+STATE = {"block_size": STATE_PAGE, "shapes": ((3, 4), (2, 5)), "dtypes": (torch.bfloat16, torch.float32)}
 _base = []
 
 
 def make_group(kind, names):
-    shape = _ATTENTION | ({"dtype": torch.uint8} if kind == "fp8" else {})
+    shape = _ATTENTION | {"fp8": {"dtype": torch.uint8}, "packed": PACKED}.get(kind, {})
     if kind == "mla":
         spec = specs.MLAAttentionSpec(**shape | {"num_kv_heads": 1, "head_size": 12})
     elif kind == "state":
-        spec = specs.MambaSpec(**_STATE, **{"mamba_cache_mode": "align"} if _OLD else {})
+        spec = specs.MambaSpec(**STATE, **{"mamba_cache_mode": "align"} if _OLD else {})
     elif not _OLD:
         spec = specs.AttentionSpec(**shape)
     elif kind == "window":

@@ -5,13 +5,17 @@ import random
 from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm.config import KVEventsConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
-from tests.engines.simulated_vllm import Engine, make_config
+from tests.engines.simulated_vllm import PACKED, STATE, Engine, make_config
 from tests.planner.traces import replayed_hits
 from tests.support.audit import audit_idle
 from tests.support.damage import damage_block
@@ -129,6 +133,38 @@ def test_each_page_layout_comes_back_and_never_serves_another(start, order, spli
     loaded(start())
     engine = start(order=order, split=split, kinds=("fp8",) if order[-1] != 2 else ("full",))
     assert [loaded(engine), loaded(engine)] == [0, 192]
+
+
+def other_conv_layout(patch):
+    patch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", {"SD": "DS", "DS": "SD"}[get_conv_state_layout()])
+
+
+def other_gpu(patch):
+    patch.setattr(type(current_platform), "get_device_capability", lambda *_: DeviceCapability(10, 0))
+
+
+SAME_SIZE = {
+    "a state's dtype": ("state", lambda patch: patch.setitem(STATE, "dtypes", (torch.float16, torch.float32)), 0),
+    "a state's shape": ("state", lambda patch: patch.setitem(STATE, "shapes", ((4, 3), (2, 5))), 0),
+    "a state's layout": ("state", other_conv_layout, 0),
+    "a state's GPU": ("state", other_gpu, 0),
+    "a packed page's heads": ("packed", lambda patch: patch.setitem(PACKED, "head_size_v", 2), 0),
+    "a packed page's GPU": ("packed", other_gpu, 0),
+    "a plain page's GPU": ("fp8", other_gpu, 192),
+    "a layout that plain pages do not use": ("full", other_conv_layout, 192),
+}
+
+
+@pytest.mark.parametrize(("kind", "change", "hit"), SAME_SIZE.values(), ids=SAME_SIZE)
+def test_pages_of_one_size_share_a_key_only_if_their_format_is_the_same(start, monkeypatch, kind, change, hit):
+    kinds = ("full", kind) if kind == "state" else (kind,)
+    loaded(start(kinds=kinds))
+    with monkeypatch.context() as patch:
+        change(patch)
+        get_conv_state_layout.cache_clear()
+        changed = loaded(start(kinds=kinds))
+    get_conv_state_layout.cache_clear()
+    assert (changed, loaded(start(kinds=kinds))) == (hit, 192)
 
 
 def test_another_number_of_ranks_other_weights_or_another_replica_miss(start):
