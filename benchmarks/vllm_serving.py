@@ -18,7 +18,7 @@ import transformers
 
 from benchmarks.measuring import report, require
 from tests.engines.vllm_server import MODEL, Server, tierkv_flags
-from tierkv import control
+from tierkv.daemon import control
 
 CHATS, TURNS, DOCUMENT, QUESTION, ANSWER = 4, 3, 2048, 24, 8
 PAGES = 100  # Of 32 tokens: one and a half chats, so that each turn finds its own pushed out.

@@ -10,7 +10,7 @@ import xxhash
 from tierkv.cipher import SEAL_BYTES, Keyring, SealError
 from tierkv.errors import InputError
 from tierkv.keys import KEY_BYTES, Kind
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.store.blocks import Label
 
 _MAGIC, _VERSION = b"tierkv archive\n\0", 1

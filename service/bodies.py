@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tierkv.client.wire import BINARY
 from tierkv.errors import InputError
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.service.callers import RefusalError
 from tierkv.service.gateway.bodies import schema
 from tierkv.service.questions import Question, Scoped

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
 
 _BUFFER_BYTES, _KEPT = 16 * MIB, 8

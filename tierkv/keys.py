@@ -87,9 +87,9 @@ def digest(*fields: bytes | str | int) -> bytes:
 def _compiled_keys(root: bytes, ids: list[int] | NDArray[np.uint32], block_tokens: int) -> list[bytes] | None:
     if not _COMPILED_FROM <= len(ids) <= MAX_TOKENS:
         return None
-    from tierkv import chaining
+    from tierkv.native import key_chain
 
-    chain = chaining.prepare()
+    chain = key_chain.prepare()
     return chain(root, ids, block_tokens) if chain else None
 
 

@@ -13,7 +13,7 @@ from tierkv.connector.vllm.identity import Identity, tenant_of
 from tierkv.connector.vllm.messages import Hello, Orders
 from tierkv.connector.vllm.pinner import Pinner
 from tierkv.connector.vllm.wishes import Leases, Wishes, read_hints, read_wishes
-from tierkv.control import ControlServer
+from tierkv.daemon.control import ControlServer
 from tierkv.errors import DiskError
 from tierkv.keys import digest
 from tierkv.paged import PagedCache, Request

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from tierkv.client.wire import BINARY
 from tierkv.errors import InputError
 from tierkv.layout import Group
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.service import questions
 from tierkv.service.bodies import described
 from tierkv.service.routes.asking import body_of, caller_of, hub_of

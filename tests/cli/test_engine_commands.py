@@ -6,7 +6,7 @@ import pytest
 from tests.support.kv import LAYOUT, put, sequence
 from tierkv import Sliding
 from tierkv.cli.main import main
-from tierkv.control import ControlServer, _address
+from tierkv.daemon.control import ControlServer, _address
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.lint.test_tokens import TEMPLATE, saved_tokenizer
 from tests.planner.traces import BLOCK, mooncake, reference_hits, sessions
+from tests.traces.test_tokens import TEMPLATE, saved_tokenizer
 from tierkv.cli.main import main
 from tierkv.planner import progress
 from tierkv.planner.curve import Curve

@@ -11,7 +11,7 @@ from tests.engines.gateway import gateway_client
 from tests.engines.vllm_server import Server, tierkv_flags
 from tests.support.damage import damage_block
 from tests.support.waiting import wait_for
-from tierkv import control
+from tierkv.daemon import control
 from tierkv.demo.document import handbook
 
 pytestmark = pytest.mark.timeout(900)

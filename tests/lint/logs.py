@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from itertools import islice, product
 from string import ascii_lowercase
 
-from tierkv.lint.prompt import parse_prompt
 from tierkv.lint.report import Report, lint
-from tierkv.lint.tokens import approximate_tokens
+from tierkv.traces.prompt import parse_prompt
+from tierkv.traces.tokens import approximate_tokens
 
 
 def prose(stem: str | int, words: int) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.lint.logs import chat, prose
 from tierkv.lint.fields import Span, find_fields, move_last, value_of
-from tierkv.lint.prompt import parse_prompt
+from tierkv.traces.prompt import parse_prompt
 
 RULES = prose("rule", 60)
 

@@ -7,7 +7,7 @@ import pytest
 from tests.lint.logs import chat, lint_records, prose
 from tierkv.lint import report as report_module
 from tierkv.lint.fields import Site
-from tierkv.lint.replay import Reuse
+from tierkv.traces.blocks import Reuse
 
 RULES = prose("rule", 64)
 NAMES = ["Ana", "Bo", "Cy", "Di"]

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from tierkv.errors import InputError
-from tierkv.lint.tokens import approximate_tokens
 from tierkv.planner.reading import read_trace
 from tierkv.planner.trace import LOADS, LOW, REQUEST, PinCall
+from tierkv.traces.tokens import approximate_tokens
 
 ROWS = [
     {"timestamp": 500, "input_length": 1100, "output_length": 7, "hash_ids": [5, 6, 7]},

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tierkv.cli.table import print_text, printable
 from tierkv.errors import ConfigError
-from tierkv.lint.prompt import TEXT, TOOLS
+from tierkv.traces.prompt import TEXT, TOOLS
 
 if TYPE_CHECKING:
     from tierkv.lint.report import Finding, Report
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tierkv.lint.log import read_log
     from tierkv.lint.report import lint
-    from tierkv.lint.tokens import approximate_tokens, load_tokenizer
+    from tierkv.traces.tokens import approximate_tokens, load_tokenizer
 
     if not 1 <= args.block_tokens <= _MAX_BLOCK_TOKENS:
         raise ConfigError(f"--block-tokens must be from 1 to {_MAX_BLOCK_TOKENS:,}, not {args.block_tokens}.")

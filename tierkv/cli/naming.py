@@ -8,10 +8,10 @@ from typing import Any
 from tierkv.cli.reaching import call
 from tierkv.errors import InputError
 from tierkv.lint.log import read_log
-from tierkv.lint.prompt import parse_prompt
-from tierkv.lint.reader import name_of, open_lines
-from tierkv.lint.tokens import load_tokenizer
 from tierkv.sizes import MIB
+from tierkv.traces.files import name_of, open_lines
+from tierkv.traces.prompt import parse_prompt
+from tierkv.traces.tokens import load_tokenizer
 
 _MAX_BYTES = 128 * MIB
 

@@ -14,10 +14,10 @@ from tierkv.settings import Settings
 from tierkv.sizes import GIB, format_size, parse_size
 
 if TYPE_CHECKING:
-    from tierkv.lint.tokens import Tokenize
     from tierkv.planner.figures import Figures
     from tierkv.planner.model import Model
     from tierkv.planner.trace import Trace
+    from tierkv.traces.tokens import Tokenize
 
 _WORKLOADS = ("chat", "document", "agent")
 _WIDTH, _BAR = 116, 50
@@ -80,9 +80,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def load_traffic(args: argparse.Namespace, model: str | None = None) -> "Trace":
-    from tierkv.lint.tokens import approximate_tokens, load_tokenizer
     from tierkv.planner.reading import read_trace
     from tierkv.planner.workloads import make_workload
+    from tierkv.traces.tokens import approximate_tokens, load_tokenizer
 
     if args.trace is None:
         return make_workload([args.workload] if args.workload else list(_WORKLOADS), args.rate, args.block_tokens)

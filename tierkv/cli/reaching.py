@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 from urllib.parse import quote
 
-from tierkv import control
+from tierkv.daemon import control
 from tierkv.settings import is_url
 
 _SECONDS, _FLUSH_SECONDS = 30, 150

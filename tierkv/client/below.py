@@ -16,7 +16,7 @@ from tierkv.client.store import RemoteStore
 from tierkv.disk.codec import Geometry
 from tierkv.errors import InputError
 from tierkv.keys import KeyMaker, Media, Prefix, Slot, Tokens, token_array
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.remote.below import Reader, Spot
 
 _log = logging.getLogger("tierkv")

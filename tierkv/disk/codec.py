@@ -8,7 +8,7 @@ import numpy as np
 import zstandard
 
 from tierkv.disk import planes, rice
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 
 # Below this many tokens, a channel's typical exponent costs more to store than it saves.
 _TOKENS_FOR_TYPICAL = 16

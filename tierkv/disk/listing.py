@@ -12,7 +12,7 @@ from tierkv.disk.record import ENTRY_FIELDS, DamageError, is_plausible, unpack_e
 from tierkv.disk.sealing import CHECKSUM_BYTES, Seals
 from tierkv.disk.structure import Items
 from tierkv.keys import Kind
-from tierkv.native import Bytes, Numbers
+from tierkv.native.jit import Bytes, Numbers
 
 NAME_BYTES = 6
 _BODY = NAME_BYTES + CHECKSUM_BYTES

@@ -6,7 +6,7 @@ goes at the device's rate and crowds nothing out, and a file that is cut meanwhi
 
 import os
 
-from tierkv.disk.pages import (
+from tierkv.disk.lmdb_pages import (
     BRANCH,
     GARBLED,
     HEADER,
@@ -19,7 +19,7 @@ from tierkv.disk.pages import (
     read_page,
     run_length,
 )
-from tierkv.native import Bytes, Numbers, compiled, fadvise, inner, memmove, pread
+from tierkv.native.jit import Bytes, Numbers, compiled, fadvise, inner, memmove, pread
 
 _WILL_NEED = os.POSIX_FADV_WILLNEED
 

@@ -8,7 +8,7 @@ finder none of the short chance matches that it would otherwise spend most of it
 
 import numpy as np
 
-from tierkv.native import Bytes, Words, compiled
+from tierkv.native.jit import Bytes, Words, compiled
 
 # Exponents reach much further below their mean than above it, so distances count from this far below.
 _HEADROOM = 10

@@ -11,7 +11,7 @@ from tierkv.cipher import SEAL_BYTES
 from tierkv.disk.codec import SLACK, Codec, Geometry, Method
 from tierkv.keys import KEY_BYTES, Kind
 from tierkv.layout import MAX_BLOCK_BYTES
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 
 VERSION = 1
 _CHECKSUM_BYTES = 16

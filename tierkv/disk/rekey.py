@@ -19,7 +19,7 @@ from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Scratch
 from tierkv.errors import FolderError
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
 
 _BATCH_BYTES = 16 * MIB

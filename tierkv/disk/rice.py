@@ -9,7 +9,7 @@ import numpy as np
 from numpy import uint8, uint16, uint32, uint64
 from numpy.typing import NDArray
 
-from tierkv.native import Bytes, Words, compiled, inner, load, signed, store
+from tierkv.native.jit import Bytes, Words, compiled, inner, load, signed, store
 
 Floats = NDArray[np.float32]
 

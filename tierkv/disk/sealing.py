@@ -9,7 +9,7 @@ from xxhash import xxh3_64_digest
 from tierkv.cipher import SEAL_BYTES, Keyring, SealError
 from tierkv.disk.record import DamageError
 from tierkv.errors import FolderError
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 
 KEY_ID_BYTES = 4
 CHECKSUM_BYTES = 8

@@ -19,13 +19,13 @@ import numpy as np
 from tierkv.disk import pieces
 from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.listing import NAME_BYTES, Listing, list_entries
-from tierkv.disk.pages import HEADER, PADDING
+from tierkv.disk.lmdb_pages import HEADER, PADDING
 from tierkv.disk.record import DamageError, Entry, pack_entry, unpack_entry
 from tierkv.disk.sealing import KEY_ID_BYTES, Seals
 from tierkv.disk.structure import PIECES, Table, require_sound
 from tierkv.disk.workers import Scratch
 from tierkv.keys import Kind
-from tierkv.native import Bytes, Numbers
+from tierkv.native.jit import Bytes, Numbers
 from tierkv.sizes import KIB
 
 # A value needs one run of free pages, and under churn long runs are scarce. So records are cut into pieces.

@@ -19,7 +19,7 @@ from tierkv.disk.record import DamageError, Entry
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import DIRECT_BYTES, Shard, footprint, footprints
 from tierkv.disk.workers import Scratch, Workers
-from tierkv.native import Bytes, Numbers
+from tierkv.native.jit import Bytes, Numbers
 
 _log = logging.getLogger("tierkv")
 _SERIAL_BITS = 44

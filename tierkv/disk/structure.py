@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierkv.disk import pages
+from tierkv.disk import lmdb_pages
 from tierkv.disk.record import DamageError
-from tierkv.native import Bytes, Numbers
+from tierkv.native.jit import Bytes, Numbers
 
 PIECES = b"pieces"
 PAGE_SIZES = (4096, 8192, 16384, 32768)  # A file keeps those of the kernel that it was made on, up to the last.
@@ -64,7 +64,7 @@ def _require(holds: object, problem: str) -> None:
 
 def require_sound(outcome: int, what: str) -> int:
     """Raises for what a loop over the pages found wrong."""
-    if outcome == pages.UNREADABLE:
+    if outcome == lmdb_pages.UNREADABLE:
         raise OSError(errno.EIO, f"{what} cannot be read")
     _require(outcome >= 0, f"{what} is garbled or cut short")
     return outcome
@@ -102,9 +102,9 @@ class _Check:
     def run(self) -> dict[bytes, Items]:
         main, found = self._walk(self._main, "the table of names"), {}
         for (name, value), flags in zip(main.pairs(), main.flags, strict=True):
-            if flags == pages.TABLE:
+            if flags == lmdb_pages.TABLE:
                 found[name] = self._walk(Table.of(value), f"the table {name!r}", keep=name != PIECES)
-                _require(pages.TABLE not in found[name].flags, "a table lies in another")
+                _require(lmdb_pages.TABLE not in found[name].flags, "a table lies in another")
         self._claim_free(free := self._walk(self._free, "the table of free pages", numeric=True))
         _require(self._owned.all(), "a page is neither in use nor free")
         self._check_order(free)
@@ -131,20 +131,20 @@ class _Check:
         numbers = np.array(table[2:], np.int64)
         nbytes = (table.leaves + table.overflows) * self._page_bytes
         possible = min(table[2:7]) >= 0 and 8 * table.items <= nbytes <= self._written * self._page_bytes
-        _require(possible and table.depth <= pages.MOST_DEPTH, f"{what} has impossible counts")
-        data = np.empty(nbytes + pages.HEADER if keep else 0, np.uint8)
+        _require(possible and table.depth <= lmdb_pages.MOST_DEPTH, f"{what} has impossible counts")
+        data = np.empty(nbytes + lmdb_pages.HEADER if keep else 0, np.uint8)
         items = np.zeros((table.items if keep else 0, 3), np.int64)
         if table.depth or table.root != -1:
             _require(table.depth and table.root >= 0, f"{what} has no root")
-            path = np.zeros((table.depth + 1, self._page_bytes + pages.PADDING), np.uint8)
+            path = np.zeros((table.depth + 1, self._page_bytes + lmdb_pages.PADDING), np.uint8)
             require_sound(
-                pages.walk(self._file, numbers, numeric, self._owned[: self._written], path, data, items), what
+                lmdb_pages.walk(self._file, numbers, numeric, self._owned[: self._written], path, data, items), what
             )
         _require(not numbers[1:5].any(), f"{what} has the wrong counts")
         return Items(data, *items.T)
 
     def _claim_free(self, free: Items) -> None:
-        _require(pages.TABLE not in free.flags, "a table lies in another")
+        _require(lmdb_pages.TABLE not in free.flags, "a table lies in another")
         for key, value in free.pairs():
             _require(0 < int.from_bytes(key, "little") <= self._transaction, "pages were freed in no transaction")
             _require(value and len(value) % 8 == 0, "a list of free pages is cut short")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tierkv.disk.codec import Codec
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
 
 _Result = TypeVar("_Result")

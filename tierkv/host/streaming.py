@@ -22,7 +22,7 @@ import torch
 from llvmlite import ir
 from numba.np.numpy_support import carray
 
-from tierkv.native import WORD, instruction, try_compiling
+from tierkv.native.jit import WORD, instruction, try_compiling
 from tierkv.sizes import KIB, MIB
 from tierkv.spans import strided_runs
 

@@ -8,8 +8,8 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple, TypeAlias
 
 from tierkv.lint.align import Gap, find_gaps
-from tierkv.lint.prompt import Prompt
 from tierkv.lint.words import Words
+from tierkv.traces.prompt import Prompt
 
 _CONTEXT_WORDS = 8
 _MAX_LABEL_WORDS = 128

@@ -1,10 +1,10 @@
 """Reads a log of prompts."""
 
 from tierkv.errors import InputError
-from tierkv.lint.prompt import Prompt, parse_prompt
-from tierkv.lint.reader import name_of, open_lines
-from tierkv.lint.records import TEXTS, records
 from tierkv.sizes import GIB
+from tierkv.traces.files import name_of, open_lines
+from tierkv.traces.prompt import Prompt, parse_prompt
+from tierkv.traces.records import TEXTS, records
 
 MAX_LOG_BYTES = GIB
 MAX_PROMPTS = 1_000_000

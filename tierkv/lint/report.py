@@ -7,9 +7,9 @@ from itertools import islice
 
 from tierkv.lint.fields import Field, Site, Span, find_fields, move_last, value_of
 from tierkv.lint.kinds import kind_of
-from tierkv.lint.prompt import Prompt
-from tierkv.lint.replay import Blocks, Reuse, replay, to_blocks
-from tierkv.lint.tokens import Tokenize
+from tierkv.traces.blocks import Blocks, Reuse, replay, to_blocks
+from tierkv.traces.prompt import Prompt
+from tierkv.traces.tokens import Tokenize
 
 # Each field costs two replays, in which the prompts that have it are tokenized again.
 MAX_FIELDS = 200

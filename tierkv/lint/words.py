@@ -10,8 +10,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from tierkv.lint.prompt import Prompt
-from tierkv.lint.tokens import UNSPACED
+from tierkv.traces.prompt import Prompt
+from tierkv.traces.tokens import UNSPACED
 
 # Text counts as shared from this many words on. Unrelated prompts seldom agree for so long.
 PHRASE = 12

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierkv.native import compiled
+from tierkv.native.jit import compiled
 from tierkv.planner.trace import LOADS, STORES, Trace
 
 Counts = NDArray[np.int64]

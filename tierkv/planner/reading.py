@@ -11,15 +11,15 @@ from typing import Any
 
 from tierkv.errors import InputError
 from tierkv.keys import MAX_TOKENS
-from tierkv.lint.prompt import ENVELOPES, is_message, parse_prompt, show
-from tierkv.lint.reader import name_of, open_lines
-from tierkv.lint.records import HASHES, TEXTS, TIMES, TOKENS, field_name, is_length, records
-from tierkv.lint.replay import to_blocks
-from tierkv.lint.tokens import Tokenize
 from tierkv.planner.progress import Progress
 from tierkv.planner.trace import LOADS, LOW, ONLY_IF_MISSED, REQUEST, STORES, UNKNOWN, PinCall, Trace
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB
+from tierkv.traces.blocks import to_blocks
+from tierkv.traces.files import name_of, open_lines
+from tierkv.traces.prompt import ENVELOPES, is_message, parse_prompt, show
+from tierkv.traces.records import HASHES, TEXTS, TIMES, TOKENS, field_name, is_length, records
+from tierkv.traces.tokens import Tokenize
 
 MAX_TRACE_BYTES = 1024 * GIB
 _HASHED_BLOCK_TOKENS, _BLOCK_TOKENS = 512, 64

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from tierkv.disk.codec import Geometry
 from tierkv.keys import Prefix
 from tierkv.layout import Group
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from tierkv.disk.codec import Codec, Geometry, warm_up
 from tierkv.disk.record import DamageError, pack_record, unpack_record
 from tierkv.errors import ConfigError
 from tierkv.keys import Prefix
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.remote.address import Address, parse_address
 from tierkv.remote.below import Batch, Reader, Spot
 from tierkv.remote.names import Names

@@ -15,7 +15,7 @@ from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.storing import Offer
 from tierkv.keys import Chain, Kind, Prefix, Slot, Tokens
 from tierkv.layout import Recurrent
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.results import Hit, Priority, Reason
 from tierkv.store import hits
 from tierkv.store.assembly import Assembly

@@ -11,7 +11,7 @@ from tierkv.disk.codec import Geometry
 from tierkv.disk.record import HEADER_BYTES, PACKING_BYTES, pack_record
 from tierkv.disk.sealing import Seals
 from tierkv.disk.workers import Bench, Scratch, Workers
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.spans import Spans
 from tierkv.store.shared import Shared
 

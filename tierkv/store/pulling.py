@@ -6,7 +6,7 @@ from tierkv.directory.matching import Piece
 from tierkv.directory.storing import Storing
 from tierkv.directory.tier import Move
 from tierkv.keys import Prefix
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.store.shared import Deadline
 from tierkv.store.traffic import Traffic
 

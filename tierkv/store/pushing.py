@@ -11,7 +11,7 @@ from tierkv.directory.queues import Queues
 from tierkv.directory.tier import DISK, GPU, Tier
 from tierkv.errors import RemoteError
 from tierkv.keys import Prefix
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.remote.below import Batch, Below, Spot, spots_between
 from tierkv.store.disk_tier import geometry
 from tierkv.store.pulling import nap

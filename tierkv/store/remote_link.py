@@ -12,7 +12,7 @@ from functools import partial
 from tierkv.disk.workers import Workers
 from tierkv.errors import ConfigError
 from tierkv.keys import Prefix
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.remote.below import Below, Reader, Spot, spots_between
 from tierkv.sizes import MIB
 from tierkv.store.shared import Deadline, Shared

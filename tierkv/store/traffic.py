@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from tierkv import chaining
 from tierkv.directory.loading import Loading
 from tierkv.directory.tier import Move, Tier
 from tierkv.gpu.mover import POLL_SECONDS, Job, Mover, Run, pair
 from tierkv.host import streaming
 from tierkv.keys import Prefix
+from tierkv.native import key_chain
 from tierkv.sizes import MIB
 from tierkv.store.disk_reader import DiskReader
 from tierkv.store.shared import Deadline, Shared
@@ -45,7 +45,7 @@ class Traffic:
         if shared.arena.tensor.nbytes >= streaming.LEAST_BYTES:
             # Now, so that no request waits for numba.
             streaming.prepare()
-            chaining.prepare()
+            key_chain.prepare()
 
     def memory(self, tier: Tier) -> torch.Tensor:
         return self.gpu.pages if self.gpu and tier is self._directory.tiers.gpu else self.shared.arena.tensor

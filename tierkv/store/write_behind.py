@@ -10,7 +10,7 @@ from tierkv.disk.database import PAGE_BYTES
 from tierkv.disk.record import Entry
 from tierkv.disk.shard import footprint
 from tierkv.disk.shelf import NoSpaceError, Shelf
-from tierkv.native import Bytes
+from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
 from tierkv.store.encoding import Batch, Encoder
 from tierkv.store.heap import Trimmer

@@ -12,8 +12,8 @@ TARGETS = {
     "requests": (wire.requests, 20_000, "tierkv.service tierkv.layout tierkv.keys tierkv.store.blocks"),
     "archives": (wire.archives, 5_000, "tierkv.service.archive tierkv.store.blocks"),
     "answers": (wire.answers, 40_000, "tierkv.client"),
-    "traces": (texts.traces, 20_000, "tierkv.planner tierkv.lint"),
-    "logs": (texts.logs, 10_000, "tierkv.lint"),
+    "traces": (texts.traces, 20_000, "tierkv.planner tierkv.traces"),
+    "logs": (texts.logs, 10_000, "tierkv.lint tierkv.traces"),
     "schemas": (texts.schemas, 30_000, "tierkv.modules"),
     "settings": (texts.settings, 30_000, "tierkv.service tierkv.settings tierkv.sizes tierkv.cipher"),
 }

@@ -7,12 +7,12 @@ import zstandard
 
 from tierkv.lint.log import read_log
 from tierkv.lint.report import lint
-from tierkv.lint.tokens import approximate_tokens
 from tierkv.modules.prompt import make_plan
 from tierkv.modules.schema import read_schema
 from tierkv.modules.vocabulary import Vocabulary
 from tierkv.planner.reading import read_trace
 from tierkv.service.settings import load
+from tierkv.traces.tokens import approximate_tokens
 
 
 def _lines(*records):

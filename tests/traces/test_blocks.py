@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tierkv.lint.replay import Reuse, replay, to_blocks
+from tierkv.traces.blocks import Reuse, replay, to_blocks
 
 
 def reuse(prompts, block_tokens):

@@ -1,7 +1,7 @@
 import pytest
 
 from tierkv.errors import InputError
-from tierkv.lint.prompt import TEXT, TOOLS, Part, parse_prompt
+from tierkv.traces.prompt import TEXT, TOOLS, Part, parse_prompt
 
 USER = {"role": "user", "content": "Hi"}
 MARK = {"cache_control": {"type": "ephemeral"}}

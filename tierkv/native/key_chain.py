@@ -20,7 +20,7 @@ from numba.core.cgutils import alloca_once_value, get_or_insert_function
 from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
-from tierkv.native import WORD, instruction, try_compiling
+from tierkv.native.jit import WORD, instruction, try_compiling
 
 Chainer = Callable[[bytes, list[int] | NDArray[np.uint32], int], list[bytes] | None]
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tierkv import ConfigError, KVStore, Layout
-from tierkv.native import compiled, try_compiling
+from tierkv.native.jit import compiled, try_compiling
 
 
 def test_a_loop_runs_though_numbas_cache_is_damaged(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tierkv.errors import ConfigError, InputError
 from tierkv.extras import needs
-from tierkv.lint.prompt import TEXT, TOOLS, Prompt
+from tierkv.traces.prompt import TEXT, TOOLS, Prompt
 
 Tokenize: TypeAlias = Callable[[Prompt], Sequence[Hashable]]
 

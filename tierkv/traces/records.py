@@ -8,8 +8,8 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from tierkv.errors import InputError
-from tierkv.lint.prompt import is_message
-from tierkv.lint.reader import MAX_VALUE_CHARS, Lines, json_values
+from tierkv.traces.files import MAX_VALUE_CHARS, Lines, json_values
+from tierkv.traces.prompt import is_message
 
 HASHES = ("hash_ids", "hashes")
 TOKENS = ("tokens", "token_ids", "input_ids", "prompt_token_ids")

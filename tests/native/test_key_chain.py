@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tierkv import Attention, InputError, Layout, chaining, keys
+from tierkv import Attention, InputError, Layout, keys
+from tierkv.native import key_chain
 
 TOKENS = [0, 1, 256, 257, 2**30 - 1, *random.Random(0).choices(range(200_000), k=4092)]
 HAS_SHA = platform.machine() == "x86_64" and sys.platform == "linux" and "sha_ni" in Path("/proc/cpuinfo").read_text()
@@ -27,7 +28,7 @@ def maker(*sizes):
 
 @pytest.mark.skipif(not HAS_SHA, reason="the processor has no SHA extensions")
 def test_the_loop_runs_here_and_agrees_with_hashlib_at_every_padding():
-    chain, ids, root = chaining.prepare(), TOKENS[:300], random.Random(1).randbytes(16)
+    chain, ids, root = key_chain.prepare(), TOKENS[:300], random.Random(1).randbytes(16)
     array = np.array(ids, np.uint32)
     for size in range(1, 140):
         assert chain(root, ids, size) == chain(root, array, size) == keys._chain_keys(root, array, size, {})
@@ -40,7 +41,7 @@ def test_compiled_keys_are_the_same_keys(monkeypatch, block_tokens, media, odd):
     tokens, make = [*TOKENS[:3000], odd, *TOKENS[3001:]], maker(block_tokens, 16).prefix
     forms = tokens, tuple(tokens), np.array(tokens).repeat(2)[::2]
     compiled = [make(form, "acme", media=media) for form in forms]
-    monkeypatch.setattr(chaining, "prepare", lambda: None)
+    monkeypatch.setattr(key_chain, "prepare", lambda: None)
     assert compiled == [make(tokens, "acme", media=media)] * len(forms)
 
 
@@ -55,7 +56,8 @@ def test_a_bad_id_anywhere_in_a_long_list_is_refused(bad, at):
 @pytest.mark.parametrize("variables", [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_DISABLE_JIT": "1"}], ids=str)
 def test_with_no_sha_extensions_or_no_compiler_the_keys_are_the_same(variables):
     code = (
-        "from tierkv import Layout, chaining, keys; assert chaining.prepare() is None;"
+        "from tierkv import Layout, keys; from tierkv.native import key_chain;"
+        "assert key_chain.prepare() is None;"
         "print(keys.KeyMaker(Layout('m', 1, 1, 4, 'float16')).prefix(list(range(4096))).anchor.keys[-1].hex())"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables, text=True)

@@ -7,8 +7,9 @@ import pytest
 import zstandard
 
 from tierkv.errors import InputError
-from tierkv.lint import log, reader
+from tierkv.lint import log
 from tierkv.lint.log import read_log
+from tierkv.traces import files
 
 TEXTS = ["Zoë\u2028one", "two"]
 RECORDS = [{"text": text} for text in TEXTS]
@@ -103,7 +104,7 @@ def test_a_bad_log_is_refused_with_its_line_and_cause(read, data, message):
     ids=["prompts", "bytes", "unpacked bytes", "line", "document"],
 )
 def test_limits(read, monkeypatch, limit, value, data, message):
-    monkeypatch.setattr(log if hasattr(log, limit) else reader, limit, value)
+    monkeypatch.setattr(log if hasattr(log, limit) else files, limit, value)
     with pytest.raises(InputError, match=message):
         read(data)
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.lint.logs import chat
 from tierkv.errors import ConfigError, InputError
-from tierkv.lint.prompt import parse_prompt
-from tierkv.lint.tokens import approximate_tokens, load_tokenizer
+from tierkv.traces.prompt import parse_prompt
+from tierkv.traces.tokens import approximate_tokens, load_tokenizer
 
 VOCABULARY = ["?", "system", "user", "assistant", "Be", "brief", "Hi", '["f"]']
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}{{ 'assistant' if add_generation_prompt }}"

@@ -7,7 +7,7 @@ large value lies in a run of pages of its own, after a header that counts them, 
 
 import numpy as np
 
-from tierkv.native import Bytes, Numbers, compiled, inner, load, memmove, pread, signed
+from tierkv.native.jit import Bytes, Numbers, compiled, inner, load, memmove, pread, signed
 
 HEADER, NODE = 16, 8
 BRANCH, LEAF, OVERFLOW = 1, 2, 4  # Of a page.

@@ -1,0 +1,1 @@
+"""The ways into a running store from other processes on its machine."""
