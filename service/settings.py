@@ -9,6 +9,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, NamedTuple, get_args, get_origin
 
 from tierkv.errors import ConfigError
+from tierkv.extras import needs
 from tierkv.service.gateway.settings import GatewaySettings
 from tierkv.settings import Checked, Settings, check_names, described, is_seconds
 from tierkv.sizes import MIB, parse_size
@@ -42,12 +43,14 @@ class ServiceSettings(Checked):
     tenants: Mapping[str, Tenant] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        self._require("bind", isinstance(self.bind, str) and self.bind, "an address")
-        self._require("port", type(self.port) is int and 0 <= self.port < 2**16, "from 0 to 65535")
-        self._require("tls_cert", isinstance(self.tls_cert, str) or self.tls_cert is self.tls_key is None, "a file")
-        self._require("tls_key", isinstance(self.tls_key, str | None), "a file")
+        for setting in fields(self):
+            if setting.name != "tenants":
+                _checked(setting.name, setting.type, getattr(self, setting.name))
+        self._require("bind", self.bind, "an address")
+        self._require("port", 0 <= self.port < 2**16, "from 0 to 65535")
+        self._require("tls_cert", self.tls_cert is not None or self.tls_key is None, "a file")
         self._require("max_block", self.max_block <= 1024 * MIB, "at most 1GiB")
-        self._require("max_requests", type(self.max_requests) is int and self.max_requests > 0, "a positive count")
+        self._require("max_requests", self.max_requests > 0, "a positive count")
         self._require("stall_seconds", is_seconds(self.stall_seconds) and self.stall_seconds, "positive")
         keys = [(f"A key of tenant {name!r}", key) for name, tenant in self.tenants.items() for key in tenant.keys]
         keys += [] if self.admin_key is None else [("admin_key", self.admin_key)]
@@ -144,16 +147,19 @@ def _read(file: str) -> dict[str, Any]:
 
 
 def _from_text(name: str, text: str) -> Any:
-    kind = FIELDS[name].type
-    kinds = get_args(kind) or (kind,)
     if name in _SIZES or name == "encryption_keys":
         return text
-    if get_origin(kind) is tuple:
+    if get_origin(FIELDS[name].type) is tuple:
         return text.replace(",", " ").split()
+    is_scalar = {bool, int, float} & {FIELDS[name].type, *get_args(FIELDS[name].type)}
+    return _checked(name, FIELDS[name].type, text, strict=False) if is_scalar else text
+
+
+def _checked(name: str, kind: Any, value: object, strict: bool = True) -> Any:
+    """The message leaves the value out, since it may be a key."""
+    with needs("service", "`tierkv serve`"):
+        from pydantic import TypeAdapter, ValidationError
     try:
-        if bool in kinds:
-            return {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}[text.lower()]
-        return int(text) if int in kinds else float(text) if float in kinds else text
-    except (ValueError, KeyError):
-        wanted = "true or false" if bool in kinds else "a whole number" if int in kinds else "a number"
-        raise ConfigError(f"{name} must be {wanted}, not {text!r}.") from None
+        return TypeAdapter(kind).validate_python(value, strict=strict)
+    except ValidationError as error:
+        raise ConfigError(f"{name}: {error.errors()[0]['msg']}.") from None

@@ -41,6 +41,7 @@ def test_a_run_that_reused_nothing_says_why(monkeypatch, capsys):
     [
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-le"),
         TEXT.encode("utf-32"),
         f"\n{TEXT}\n\n".replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").replace("\u00e9", "e\u0301").encode(),
@@ -57,7 +58,7 @@ def test_a_document_reads_the_same_however_it_was_saved(tmp_path, data):
         (b"", "no text"),
         (b"%PDF-1.7", "is a PDF"),
         (TEXT.encode("cp1252"), "line 1.*UTF-8"),
-        ("plain".encode("utf-16-le"), "NUL bytes"),
+        (b"ELF\2\1\0\0\0", "NUL bytes"),
         (None, "No such file"),
     ],
 )

@@ -124,7 +124,7 @@ def test_with_no_trace_it_plans_a_built_in_workload_and_shows_progress(capsys, m
     assert main(["plan", "--workload", "chat", "--host", "1TiB", "--policy", "lru", "--block-tokens", "2048"]) == 0
     out, err = capsys.readouterr()
     assert "2,048." in out
-    assert ("the built-in chat workload" in out, "Replaying host 1.0 TiB: 0%" in err) == (True, True)
+    assert ("the built-in chat workload" in out, "Replaying host 1.0 TiB:   0%" in err) == (True, True)
 
 
 @pytest.mark.slow

@@ -35,7 +35,9 @@ def test_the_variables_that_kubernetes_sets_are_no_settings():
     [
         ("prot = 1", {}, "Did you mean 'port'"),
         ("", {"TIERKV_ADMINKEY": "x"}, "Did you mean 'TIERKV_ADMIN_KEY'"),
-        ("", {"TIERKV_PORT": "eighty"}, "whole number"),
+        ("", {"TIERKV_PORT": "eighty"}, "port.*valid integer"),
+        ('port = "80"', {}, "port.*valid integer"),
+        ("admin_key = 1234567890123456789", {}, r"^admin_key\D*$"),
         ("port = ", {}, "not TOML.*line 1|end of document"),
         pytest.param(f"port = {'9' * 5000}", {}, "not TOML", id="endless number"),
         pytest.param(f"host = {'9' * 400}", {}, "host", id="endless size"),

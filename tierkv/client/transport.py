@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import io
+import itertools
 import json
 import logging
 import os
@@ -73,7 +74,7 @@ class _Timed(io.RawIOBase):
         self._due += count / _LEAST_BYTES_PER_SECOND
         return count
 
-    def send(self, data: bytes | memoryview) -> None:
+    def sendall(self, data: bytes | memoryview) -> None:
         self._arm()
         self._sock.sendall(data)
         self._due += len(data) / _LEAST_BYTES_PER_SECOND
@@ -125,8 +126,7 @@ class Transport:
             raise ConfigError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         self.url, self.timeout, self._root = url.rstrip("/"), timeout, parts.path.rstrip("/") + ROOT
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        headers = {"Host": parts.netloc} | key_header(api_key)
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._headers = {"Host": parts.netloc, "Content-Type": BINARY} | key_header(api_key)
         self._idle: list[socket.socket] = []
         self._pid, self._quiet = os.getpid(), quiet
         self._pause = self._retry_at = 0.0
@@ -148,16 +148,18 @@ class Transport:
             return self._idle.pop()
         return None
 
-    def _ask(self, first: bytes, rest: Body | None, seconds: float) -> tuple[socket.socket, http.client.HTTPResponse]:
+    def _ask(
+        self, method: str, route: str, first: bytes, blocks: tuple[int, Body], seconds: float
+    ) -> tuple[socket.socket, http.client.HTTPResponse]:
+        headers = self._headers | {"Content-Length": str(len(first) + blocks[0])}
         while True:
             kept = self._kept()
             sock = kept or self._connect(seconds)
             try:
-                timed = _Timed(sock, seconds)
+                request = http.client.HTTPConnection(*self._address)
+                request.sock = timed = _Timed(sock, seconds)
                 with contextlib.suppress(ConnectionError):  # It may have refused early, and have said why.
-                    timed.send(first)
-                    for data in rest() if rest else ():
-                        timed.send(data)
+                    request.request(method, self._root + route, itertools.chain([first], blocks[1]()), headers)
                 response = http.client.HTTPResponse(timed)  # type: ignore[arg-type]
                 response.begin()
                 return sock, response
@@ -173,7 +175,7 @@ class Transport:
         route: str,
         head: Mapping[str, Any] | None = None,
         tokens: bytes = b"",
-        blocks: tuple[int, Body] | None = None,
+        blocks: tuple[int, Body] = (0, tuple),
         seconds: float | None = None,
     ) -> Iterator[http.client.HTTPResponse]:
         """Sends a line of JSON, the tokens, and `blocks`: their length, and what yields them."""
@@ -181,13 +183,10 @@ class Transport:
             body = b"" if head is None else json.dumps(head).encode() + b"\n" + tokens
         except TypeError as fault:
             raise InputError(f"An argument cannot be sent to the service: {fault}.") from None
-        first = (
-            f"{method} {self._root}{route} HTTP/1.1\r\n{self._headers}"
-            f"Content-Type: {BINARY}\r\nContent-Length: {len(body) + (blocks[0] if blocks else 0)}\r\n\r\n"
-        ).encode() + body
+        seconds = min(seconds or self.timeout, _LONGEST_SECONDS)
         with contextlib.ExitStack() as undo:
             try:
-                sock, response = self._ask(first, blocks and blocks[1], min(seconds or self.timeout, _LONGEST_SECONDS))
+                sock, response = self._ask(method, route, body, blocks, seconds)
                 undo.callback(sock.close)
                 if response.status != 200:
                     error = refusal(self.url, response.status, response.read(2**16))

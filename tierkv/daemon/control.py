@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import socket
+import socketserver
 import threading
 from collections.abc import Iterator
 from dataclasses import asdict, fields
@@ -44,35 +45,33 @@ def _describe(pin: Pin) -> dict[str, Any]:
     }
 
 
-class ControlServer:
+class ControlServer(socketserver.ThreadingUnixStreamServer):
+    daemon_threads = True
+
     def __init__(self, store: "KVStore", folder: Path) -> None:
+        super().__init__("", socketserver.BaseRequestHandler, bind_and_activate=False)
         self._store, self._path = store, folder / _NAME
-        self._listener = socket.socket(socket.AF_UNIX)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._path.unlink(missing_ok=True)
-            os.fchmod(self._listener.fileno(), 0o600)
+            os.fchmod(self.fileno(), 0o600)
             with _address(folder) as address:
-                self._listener.bind(address)
-            self._listener.listen()
+                self.socket.bind(address)
+            self.server_activate()
         except OSError as error:
             _log.warning("`tierkv pins` and `tierkv stats` will not reach this store: %s", error)
-            return
-        threading.Thread(target=self._serve, name="tierkv-control", daemon=True).start()
+            self.server_close()
+        else:
+            threading.Thread(target=self.serve_forever, name="tierkv-control", daemon=True).start()
 
-    def _serve(self) -> None:
-        while True:
+    def finish_request(self, client: Any, _: object) -> None:
+        with contextlib.suppress(OSError), client.makefile("rb") as stream:
+            client.settimeout(_CLIENT_SECONDS)
             try:
-                client, _ = self._listener.accept()
-            except OSError:
-                return
-            with client, contextlib.suppress(OSError), client.makefile("rb") as stream:
-                client.settimeout(_CLIENT_SECONDS)
-                try:
-                    answer = {"result": self._do(**json.loads(stream.readline(_MAX_REQUEST_BYTES)))}
-                except (Error, ValueError, TypeError, RecursionError) as error:
-                    answer = {"error": str(error)}
-                client.sendall(json.dumps(answer).encode() + b"\n")
+                answer = {"result": self._do(**json.loads(stream.readline(_MAX_REQUEST_BYTES)))}
+            except (Error, ValueError, TypeError, RecursionError) as error:
+                answer = {"error": str(error)}
+            client.sendall(json.dumps(answer).encode() + b"\n")
 
     def _do(self, command: str, pin_id: str = "") -> Any:
         match command:
@@ -88,9 +87,10 @@ class ControlServer:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RDWR)  # This wakes the loop, or raises if there is none.
+            self.shutdown()
             self._path.unlink()
-        self._listener.close()
+        self.server_close()
 
 
 def running_stores(path: str | os.PathLike[str]) -> list[Path]:

@@ -1,6 +1,6 @@
 """The demo's document: the user's file, or a made-up handbook."""
 
-import codecs
+import json
 import random
 import unicodedata
 
@@ -8,12 +8,6 @@ from tierkv.errors import InputError
 from tierkv.sizes import MIB, format_size
 
 MAX_BYTES = 64 * MIB
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {b"%PDF": "a PDF", b"PK\x03\x04": "a Word or zip file", b"\x1f\x8b": "compressed", b"{\\rtf": "RTF"}
 
 
@@ -28,14 +22,13 @@ def read_document(path: str) -> str:
     for magic, what in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InputError(f"{path} is {what}. Save it as plain text.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path} is not Unicode text (see line {line}). Save it as UTF-8.") from None
     if "\0" in text:
-        raise InputError(f"{path} has NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
+        raise InputError(f"{path} has NUL bytes, so it is not text. Save it as UTF-8.")
     text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).strip()
     if not text:
         raise InputError(f"{path} has no text.")

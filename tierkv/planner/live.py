@@ -13,7 +13,7 @@ from tierkv.layout import Latent, Layout
 from tierkv.planner.costs import Costs
 from tierkv.planner.measuring import like_kv
 from tierkv.planner.model import Model
-from tierkv.planner.progress import Progress
+from tierkv.planner.progress import shown
 from tierkv.planner.replay import Setup, Sizes, TraceClock, disk_ratio, replay
 from tierkv.planner.sheets import Sheet, load_sheet
 from tierkv.planner.trace import LOADS, LOW, ONLY_IF_MISSED, STORES, UNKNOWN, Trace
@@ -65,8 +65,8 @@ def _play(trace: Trace, store: KVStore, clock: TraceClock, kv: torch.Tensor, sec
     out, reloading, pin_ids = torch.zeros_like(kv), 0.0, dict[str, str]()
     tiers = [name for name, tier in store.stats().tiers.items() if tier.capacity_bytes]
     deadline = time.monotonic() + seconds
-    with Progress("Playing against a live store") as progress:
-        for row, flags in enumerate(trace.flags):
+    with shown(trace.flags, "Playing against a live store") as rows:
+        for row, flags in enumerate(rows):
             clock.seconds = trace.times[row]
             tokens = np.repeat([*trace.chain(row), 0], trace.block_tokens)[: trace.tokens[row]]
             start = time.perf_counter()
@@ -91,7 +91,6 @@ def _play(trace: Trace, store: KVStore, clock: TraceClock, kv: torch.Tensor, sec
                         store.extend_pin(pin_id, clock.expiry(call))
                     else:
                         store.unpin(pin_id)
-            progress.step()
             if time.monotonic() > deadline:
                 return row + 1, reloading
     return len(trace.flags), reloading

@@ -11,7 +11,7 @@ from typing import Any
 
 from tierkv.errors import InputError
 from tierkv.keys import MAX_TOKENS
-from tierkv.planner.progress import Progress
+from tierkv.planner.progress import shown
 from tierkv.planner.trace import LOADS, LOW, ONLY_IF_MISSED, REQUEST, STORES, UNKNOWN, PinCall, Trace
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB
@@ -36,13 +36,12 @@ def read_trace(
 ) -> Trace:
     """`tokenizer` is called if there is text. Lines with no times come at `rate` a second."""
     reader = _Reader(name_of(path), cache(tokenizer), block_tokens, rate)
-    with open_lines(path, MAX_TRACE_BYTES) as lines, Progress("Reading") as progress:
-        for origin, record in records(lines, (*HASHES, *TOKENS, *TEXTS)):
+    with open_lines(path, MAX_TRACE_BYTES) as lines:
+        for origin, record in shown(records(lines, (*HASHES, *TOKENS, *TEXTS)), "Reading"):
             try:
                 reader.add(record, origin)
             except InputError as error:
                 raise InputError(f"{origin}: {str(error).removeprefix(origin + ': ')}") from None
-            progress.step()
     trace = reader.trace
     if not any(flags & LOADS for flags in trace.flags) and any(trace.flags):
         trace.notes.append("The trace has no loads, so each put counts as a request.")

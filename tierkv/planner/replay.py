@@ -28,7 +28,7 @@ from tierkv.layout import Group, Latent, Recurrent
 from tierkv.planner.model import Model
 from tierkv.planner.optimal import FarthestFirst
 from tierkv.planner.passes import next_uses
-from tierkv.planner.progress import Progress
+from tierkv.planner.progress import shown
 from tierkv.planner.trace import LOADS, LOW, ONLY_IF_MISSED, STORES, UNKNOWN, PinCall, Trace
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB, format_size
@@ -140,11 +140,9 @@ def replay(trace: Trace, setup: Setup, sizes: Sizes, rows: int | None = None) ->
         return Outcome(hits, 0, len(trace.pins))
     driver = _Driver(trace, setup, sizes)
     what = " + ".join(f"{name} {format_size(size)}" for name, size in sizes._asdict().items() if size)
-    with Progress(f"Replaying {what}", len(flags)) as progress:
-        for row in range(len(flags)):
-            if (by_tier := driver.play(row)) is not None:
-                hits[requests], requests = by_tier, requests + 1
-            progress.step()
+    for row in shown(range(len(flags)), f"Replaying {what}"):
+        if (by_tier := driver.play(row)) is not None:
+            hits[requests], requests = by_tier, requests + 1
     return Outcome(hits, driver.written_bytes, driver.refused_pins)
 
 
