@@ -11,9 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tierkv.client.wire import ROOT
+from tierkv.core.feed import Feed
 from tierkv.errors import ConfigError, DiskError, Error, InputError
 from tierkv.service.callers import RefusalError
-from tierkv.service.events import Events
 from tierkv.service.gateway.app import Gateway
 from tierkv.service.guard import ASSETS, Guard, refusal
 from tierkv.service.hub import Hub
@@ -61,7 +61,7 @@ def make_app(hub: Hub, settings: ServiceSettings, gateway: Gateway | None = None
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},  # Else the page would send the API's address to swagger.io.
     )
-    app.state.hub, app.state.meter, app.state.events = hub, Meter(hub), Events(hub)
+    app.state.hub, app.state.meter, app.state.events = hub, Meter(hub), Feed(hub.core)
     for module in (prefixes, pins, pages, shipping):
         app.include_router(module.router, prefix=ROOT, responses=_REFUSALS)
     app.include_router(watching.router, responses=_REFUSALS)

@@ -8,10 +8,10 @@ import numpy as np
 import xxhash
 
 from tierkv.cipher import SEAL_BYTES, Keyring, SealError
+from tierkv.core.catalog import Label
 from tierkv.errors import InputError
 from tierkv.keys import KEY_BYTES, Kind
 from tierkv.native.jit import Bytes
-from tierkv.store.blocks import Label
 
 _MAGIC, _VERSION = b"tierkv archive\n\0", 1
 _HEAD = struct.Struct("<16sHH16s")  # The magic, the version, whether it is sealed, and an id of its own.

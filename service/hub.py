@@ -6,18 +6,21 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tierkv.cipher import Keyring
-from tierkv.clock import Clock
-from tierkv.directory.quotas import Quota, SharedDirectory
+from tierkv.clock import Deadline
+from tierkv.core.catalog import Catalog
+from tierkv.core.core import Core
+from tierkv.core.sizing import Sizing
+from tierkv.directory.quotas import Quota
 from tierkv.disk.budget import Budget
 from tierkv.disk.folder import Folder
 from tierkv.errors import ConfigError, FolderError, PinError
 from tierkv.expiry import Expiry
 from tierkv.gpu.device import Device
 from tierkv.keys import KeyMaker, Tokens
-from tierkv.layout import Latent, Layout
+from tierkv.layout import Layout
 from tierkv.results import Pin
 from tierkv.service.buffers import Buffers
 from tierkv.service.callers import Caller
@@ -25,9 +28,10 @@ from tierkv.service.questions import Shape
 from tierkv.service.settings import ServiceSettings
 from tierkv.settings import DEFAULT_DISK_BYTES, Settings
 from tierkv.sizes import KIB, MIB, format_size
-from tierkv.store.assembly import Assembly, Hosting
-from tierkv.store.blocks import BlockStore
-from tierkv.store.shared import Deadline
+from tierkv.store.kvstore import KVStore
+from tierkv.store.named import NamedStore
+from tierkv.store.raw import RawStore
+from tierkv.store.store import Store
 
 _LARGEST_BLOCK = 64 * MIB
 _BLOCKS_A_STEP = 8  # Of the largest. The blocks that end at one multiple of the layout's step travel together.
@@ -61,7 +65,15 @@ def _quotas(service: ServiceSettings, room: int) -> dict[str, Quota]:
     return {name: Quota(share if t.quota is None else t.quota, t.pins) for name, t in tenants.items()}
 
 
-class _GatewayStore(BlockStore):
+class Guest(NamedTuple):
+    """One tenant's ways to the blocks of one layout."""
+
+    store: KVStore
+    raw: RawStore
+    named: NamedStore
+
+
+class _GatewayStore(KVStore):
     """Its pins count against a tenant's quota, so they are that tenant's to see and to release."""
 
     def pin(self, tokens: Tokens, expiry: Expiry | None = None, *, pin_id: str | None = None, **options: Any) -> Pin:
@@ -78,21 +90,18 @@ class Hub:
         self.max_block = service.max_block or min(_LARGEST_BLOCK, disk // 8 or memory)
         page = min(max(1 << (max(memory or disk, _PAGES) // _PAGES).bit_length() - 1, 64), 64 * KIB)
         quotas = _quotas(service, Budget.of(disk, self.max_block).record_bytes if disk else memory)
-        widest = Layout("any", groups=[Latent(layers=1, width=self.max_block, dtype="float8_e5m2", block_tokens=1)])
-        self.settings = settings
+        self.settings, self._quotas = settings, quotas
         self.keyring = Keyring(settings.encryption_keys) if settings.encryption_keys else None
-        self.parts = Assembly(widest, settings, Clock(), device, hosting=Hosting(page, quotas))
-        self.store = BlockStore(widest, _host=self.parts)  # For calls that name no layout.
-        self.directory = cast(SharedDirectory, self.parts.shared.directory)
-        with self.parts.shared.lock:
-            self.directory.fit_quotas()
+        self.core = Core(settings, Sizing(page, self.max_block, page), device=device, quotas=quotas)
+        self.store = Store(self.core, is_owner=False)  # For calls that name no layout.
+        self.catalog = Catalog(self.core)
         self.draining = False
         self.buffers = Buffers()
-        self._guests = defaultdict[Caller, OrderedDict[Shape, BlockStore]](OrderedDict)
+        self._guests = defaultdict[Caller, OrderedDict[Shape, Guest]](OrderedDict)
         # Made only when needed. With a share for each tenant, the admin and the service, none waits for another's.
         self._threads = ThreadPoolExecutor((len(quotas) + 2) * service.max_requests, "tierkv-request")
 
-    def open_store(self, layout: Layout, kind: type[BlockStore] = BlockStore) -> BlockStore:
+    def _admit(self, layout: Layout) -> None:
         largest = max(group.block_bytes for group in layout.groups)
         if largest > self.max_block or layout.block_bytes > _BLOCKS_A_STEP * self.max_block:
             raise ConfigError(
@@ -100,24 +109,22 @@ class Hub:
                 f"hit. This service takes {self.max_block:,} and {_BLOCKS_A_STEP} times that. "
                 "Lower block_tokens, or raise the service's max_block."
             )
-        if self.parts.disk:
-            with self.parts.shared.lock:
-                self.parts.disk.add_groups(KeyMaker(layout).groups)
-        return kind(layout, _host=self.parts)
+        self.core.add_groups(KeyMaker(layout).groups)
 
-    def open_for_gateway(self, layout: Layout) -> BlockStore:
-        return self.open_store(layout, _GatewayStore)
+    def open_for_gateway(self, layout: Layout) -> KVStore:
+        self._admit(layout)
+        return _GatewayStore(layout, _core=self.core)
 
-    def guest(self, caller: Caller, shape: Shape) -> BlockStore:
+    def guest(self, caller: Caller, shape: Shape) -> Guest:
         """Called from the event loop."""
-        guests = self._guests[caller]
-        if (store := guests.pop(shape, None)) is None:
-            store = self.open_store(shape.layout())
-            store.tenant = caller.tenant
-        guests[shape] = store
+        guests, core = self._guests[caller], self.core
+        if (guest := guests.pop(shape, None)) is None:
+            self._admit(layout := shape.layout())
+            guest = Guest(KVStore(layout, _core=core), RawStore(layout, core), NamedStore(layout, core, caller.tenant))
+        guests[shape] = guest
         if len(guests) > _KEPT_LAYOUTS:
             guests.popitem(last=False)
-        return store
+        return guest
 
     def shapes(self, caller: Caller) -> list[Shape]:
         """Those that the caller has used lately, or for an admin those that anyone has."""
@@ -129,17 +136,14 @@ class Hub:
         if named is None and caller.admin:
             return [None]
         name = caller.scope(named or "")
-        if name not in self.directory.accounts:
-            return [name]
-        with self.parts.shared.lock:
-            kinds = list(self.directory.index.kind)
-        return [name, *{kind.tenant for kind in kinds if kind.tenant.startswith(f"{name}/")}]
+        users = self.catalog.tenants() if name in self._quotas else ()
+        return [name, *(user for user in users if user.startswith(f"{name}/"))]
 
     def delete(self, model: str | None, tenants: list[str | None]) -> int:
         """The directory takes an account's users with it, in one pass. A shared tier must be told each name."""
-        if not self.parts.remote:
-            return self.parts.delete(None, model, tenants[0])
-        return sum(self.parts.delete(None, model, tenant) for tenant in reversed(tenants))
+        if not self.core.remote:
+            return self.core.delete(None, model, tenants[0])
+        return sum(self.core.delete(None, model, tenant) for tenant in reversed(tenants))
 
     def run(self, work: Callable[_P, _T], *args: _P.args, **options: _P.kwargs) -> asyncio.Future[_T]:
         """Starts work that may wait, off the event loop."""
@@ -147,4 +151,4 @@ class Hub:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        self.parts.close(Deadline(_CLOSING_SECONDS))
+        self.core.close(Deadline(_CLOSING_SECONDS))

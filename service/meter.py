@@ -52,22 +52,13 @@ class Meter:
             self.reasons[reason] += 1
 
     def sample(self) -> dict[str, float]:
-        counters = self._hub.parts.shared.counters
+        counters = self._hub.core.counters
         loads = {"requested": counters.requested_tokens, "loaded": sum(counters.hit_tokens.values())}
         return {"time": time.time(), "looked_up": self._looked_up, "found": self._found, **loads}
 
-    def quotas(self) -> dict[str, dict[str, int]]:
-        with self._hub.parts.shared.lock:
-            pins = self._hub.directory.pins.entries
-            return {
-                name: {"quota_bytes": account.quota.nbytes, "used_bytes": account.nbytes, "blocks": account.blocks}
-                | {"quota_pins": account.quota.pins, "pins": sum(pin in pins for pin in account.pins)}
-                for name, account in self._hub.directory.accounts.items()
-            }
-
     def stats(self, caller: Caller) -> dict[str, Any]:
         """For a tenant, the same fields with only its own loads and pins in them."""
-        whole, quotas = self._hub.store.stats(), self.quotas()
+        whole, quotas = self._hub.store.stats(), self._hub.catalog.accounts()
         if caller.admin:
             return asdict(whole) | {"tenants": quotas}
         hits, own = self._hits[caller.tenant], quotas[caller.tenant]
@@ -81,7 +72,7 @@ class Meter:
 
     def collect(self) -> Iterator[Metric]:
         stats = asdict(self._hub.store.stats())
-        tiers, quotas = stats.pop("tiers"), self.quotas()
+        tiers, quotas = stats.pop("tiers"), self._hub.catalog.accounts()
         del stats["hit_tokens"]  # The tiers have it.
         for name, value in (stats | {"lookup_tokens": self._looked_up, "lookup_hit_tokens": self._found}).items():
             yield _family(name, name in _GAUGES, "", {"": value})

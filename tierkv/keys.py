@@ -26,6 +26,7 @@ Media: TypeAlias = Mapping[int, bytes | str]
 
 KEY_BYTES = 16
 MAX_TOKENS = 2**24
+ONE_TOKEN = Latent(layers=1, width=1, block_tokens=1)  # The group of blocks that come with their own keys.
 _COMPILED_FROM = 2048  # Tokens. A process that sees only shorter prompts need not load numba.
 
 

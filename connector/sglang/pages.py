@@ -17,7 +17,7 @@ from tierkv.keys import digest
 from tierkv.layout import Layout
 from tierkv.settings import is_url
 from tierkv.sizes import MIB
-from tierkv.store.keyed import KeyedStore
+from tierkv.store.named import NamedStore
 
 # SGLang has a host tier of its own. This one only has to carry a burst of pages until the disk has them.
 _HOST_BYTES = 256 * MIB
@@ -58,10 +58,10 @@ class Pages:
         return count
 
 
-def _open(layout: Layout, options: Options, folder: Path | None) -> KeyedStore | RemotePages:
+def _open(layout: Layout, options: Options, folder: Path | None) -> NamedStore | RemotePages:
     if not is_url(options.settings.path):
         host = max(_HOST_BYTES, 2 * layout.block_bytes)
-        return KeyedStore(layout, **{"host": host, **options.given, "path": folder})
+        return NamedStore.open(layout, **{"host": host, **options.given, "path": folder})
     store = RemotePages(open_transport(options.given), layout)
     with contextlib.suppress(ServiceError):  # An engine may start before its service.
         require_welcome(store)

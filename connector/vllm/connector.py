@@ -147,7 +147,7 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._side is None or (self._side.has_requests and time.monotonic() < self._stats_due):
             return None
         self._stats_due = time.monotonic() + _STATS_SECONDS
-        return metrics.Stats(data=metrics.snapshot(self._side.cache._shared))
+        return metrics.Stats(data=metrics.snapshot(self._side.cache._core))
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:

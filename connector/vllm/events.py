@@ -1,11 +1,13 @@
 """The store's arrivals and departures as vLLM's KV events, under vLLM's own block hashes."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
+from tierkv.core.catalog import Catalog
 from tierkv.paged import PagedCache
 from tierkv.paged.cache import Arrival
 
@@ -15,20 +17,17 @@ class Events:
 
     def __init__(self, cache: PagedCache, hash_tokens: int) -> None:
         self._cache, self._hash_tokens = cache, hash_tokens
-        self._directory = cache._directory
-        self._medium = MEDIUM_STORAGE if self._directory.tiers.disk else MEDIUM_CPU
+        self._catalog = Catalog(cache._core)
+        self._medium = MEDIUM_STORAGE if cache._core.disk else MEDIUM_CPU
         self._announced: dict[bytes, list[Any]] = {}
-        cache._arrivals, self._directory.placement.departures.news = [], []
+        cache._arrivals = []
+        self._catalog.take_departures()
 
     def take(self) -> list[Any]:
-        cache, departures = self._cache, self._directory.placement.departures
-        with cache._shared.lock:
-            left, departures.news = departures.news or [], []
-            arrivals = [arrival for arrival in cache._arrivals or () if self._directory.index.stored(arrival.key)]
-            cache._arrivals = []
+        left, arrivals, self._cache._arrivals = self._catalog.take_departures(), self._cache._arrivals or [], []
         gone = [block_hash for key in left for block_hash in self._announced.pop(key, ())]
         events = [BlockRemoved(block_hashes=gone, medium=self._medium, group_idx=0)] if gone else []
-        for arrival in arrivals:
+        for arrival in itertools.compress(arrivals, self._catalog.has(arrival.key for arrival in arrivals)):
             if arrival.key not in self._announced:
                 events += self._stored(arrival)
         return events

@@ -4,7 +4,9 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from tierkv.store.shared import Shared
+from tierkv.core.core import Core
+from tierkv.core.stats import gather_stats
+from tierkv.results import TierStats
 
 _TIERS = ("host", "disk")
 _COUNTERS = {
@@ -22,17 +24,11 @@ _LEVELS = {f"{tier}_used_bytes": f"Bytes in use in the {tier} tier." for tier in
 _LEVELS |= {"pins": "Pins in force.", "leases": "Leases of copies in flight."}
 
 
-def snapshot(shared: Shared) -> dict[str, int]:
-    """Unlike `KVStore.stats` it does not look at the files, so a step can afford it."""
-    with shared.lock:
-        directory = shared.directory
-        values = {name: getattr(shared.counters, name) for name in _COUNTERS}
-        values["remote_hit_tokens"] = shared.counters.hit_tokens.get("remote", 0)
-        for name in _TIERS:
-            tier = directory.tiers.named.get(name)
-            values[f"{name}_hit_tokens"] = shared.counters.hit_tokens[name]
-            values[f"{name}_used_bytes"] = tier.used if tier else 0
-        return values | {"pins": len(directory.pins.entries), "leases": directory.placement.leases}
+def snapshot(core: Core) -> dict[str, int]:
+    stats = gather_stats(core, files=False)
+    values = {name: getattr(stats, name) for name in (*_COUNTERS, "pins", "leases")}
+    values |= {f"{name}_hit_tokens": stats.tiers.get(name, TierStats()).hit_tokens for name in (*_TIERS, "remote")}
+    return values | {f"{name}_used_bytes": stats.tiers[name].used_bytes for name in _TIERS}
 
 
 class Stats(KVConnectorStats):

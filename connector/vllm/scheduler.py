@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.v1.core.kv_cache_utils import get_block_hash, resolve_kv_cache_block_sizes
 
+from tierkv.clock import Deadline
 from tierkv.connector.vllm.config import Options, describe_model, page_groups
 from tierkv.connector.vllm.events import Events
 from tierkv.connector.vllm.identity import Identity, tenant_of
@@ -18,7 +19,6 @@ from tierkv.errors import DiskError
 from tierkv.keys import digest
 from tierkv.paged import PagedCache, Request
 from tierkv.paged.blocks import PageTable
-from tierkv.store.shared import Deadline
 
 _log = logging.getLogger("tierkv")
 _NULL_PAGE = 0  # What vLLM puts in a page table where a window has moved on.

@@ -9,10 +9,9 @@ from tierkv.errors import InputError
 from tierkv.keys import Tokens
 from tierkv.service.bodies import Body
 from tierkv.service.callers import Caller
-from tierkv.service.hub import Hub
+from tierkv.service.hub import Guest, Hub
 from tierkv.service.questions import Scoped
 from tierkv.sizes import MIB
-from tierkv.store.blocks import BlockStore
 
 CHUNK_BYTES = 8 * MIB
 MAX_BLOCKS = 2**19
@@ -25,7 +24,7 @@ _T = TypeVar("_T")
 class Asked(NamedTuple):
     """A prefix, with `scope` as the keywords of the store's methods."""
 
-    store: BlockStore
+    guest: Guest
     tokens: Tokens
     scope: dict[str, Any]
     blocks: int
@@ -50,8 +49,8 @@ async def read_prefix(request: Request, body: Body, question: Scoped, is_all: bo
     if question.layout is None or question.tokens is None:
         raise InputError("A prefix needs both layout and tokens.")
     caller, count = caller_of(request), question.count
-    store = hub_of(request).guest(caller, question.layout)
-    if (blocks := sum(count // group.block_tokens for group in store._keys.groups)) > MAX_BLOCKS:
+    guest = hub_of(request).guest(caller, question.layout)
+    if (blocks := sum(count // group.block_tokens for group in guest.raw.keys.groups)) > MAX_BLOCKS:
         raise InputError(f"A prefix may have {MAX_BLOCKS:,} blocks, and these {count:,} tokens make {blocks:,}.")
     if question.hashed > _MAX_HASHED:
         raise InputError(f"{count:,} tokens and {len(question.media):,} media are too much for so many groups.")
@@ -59,7 +58,7 @@ async def read_prefix(request: Request, body: Body, question: Scoped, is_all: bo
     if is_all:
         await body.end()
     scope = {"tenant": caller.scope(question.tenant or ""), "adapter": question.adapter, "media": question.hashes()}
-    return Asked(store, tokens, scope, blocks)
+    return Asked(guest, tokens, scope, blocks)
 
 
 def chunks(items: Iterable[tuple[_T, int, int]]) -> Iterator[list[_T]]:

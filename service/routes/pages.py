@@ -16,15 +16,15 @@ from tierkv.service.routes.asking import body_of, caller_of, hub_of
 from tierkv.service.routes.prefixes import BLOCKS
 from tierkv.service.streams import Streamed
 from tierkv.sizes import MIB
-from tierkv.store.blocks import BlockStore
+from tierkv.store.named import NamedStore
 
 router = APIRouter(prefix="/pages", tags=["pages"])
 
 _MAX_BATCH_BYTES = 64 * MIB
 
 
-def _open(request: Request, question: questions.Pages, moves: bool = True) -> tuple[BlockStore, Group]:
-    store = hub_of(request).guest(caller_of(request), question.layout)
+def _open(request: Request, question: questions.Pages, moves: bool = True) -> tuple[NamedStore, Group]:
+    store = hub_of(request).guest(caller_of(request), question.layout).named
     if question.group >= len(store.layout.groups):
         raise InputError(f"group must be below {len(store.layout.groups)}, not {question.group}.")
     group = store.layout.groups[question.group]

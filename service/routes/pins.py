@@ -29,10 +29,10 @@ async def pin(request: Request) -> dict[str, Any]:
     """Keeps a stored prefix in a tier. A pin with the same id is extended, so a request with an id may be repeated."""
     body, caller = body_of(request), caller_of(request)
     question = await body.question(questions.NewPin)
-    store, tokens, scope, _ = await read_prefix(request, body, question)
+    guest, tokens, scope, _ = await read_prefix(request, body, question)
     scope |= {"tier": question.tier, "pin_id": caller.own_pin(question.id)}
     with _refusing(caller, 409):
-        made = await hub_of(request).run(store.pin, tokens, question.strategy(), **scope)
+        made = await hub_of(request).run(guest.store.pin, tokens, question.strategy(), **scope)
     return pin_to_json(caller.shown(made))
 
 

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse
 
 from tierkv.client import wire
 from tierkv.client.wire import BINARY
+from tierkv.clock import Deadline
 from tierkv.directory.storing import Offer
 from tierkv.errors import InputError
 from tierkv.keys import Prefix, Slot
@@ -19,7 +20,6 @@ from tierkv.service.bodies import described
 from tierkv.service.routes.asking import body_of, caller_of, chunks, hub_of, read_prefix
 from tierkv.service.streams import CutShortError, Streamed
 from tierkv.store.arguments import check_deletion
-from tierkv.store.shared import Deadline
 
 router = APIRouter(tags=["prefixes"])
 BLOCKS: dict[int | str, dict[str, Any]] = {200: {"content": {BINARY: {}}, "description": "The blocks, end to end"}}
@@ -43,12 +43,12 @@ async def lookup(request: Request) -> Response:
     """The longest stored prefix. It changes nothing."""
     hub, body = hub_of(request), body_of(request)
     question = await body.question(questions.Lookup)
-    store, tokens, scope, blocks = await read_prefix(request, body, question)
-    asks_below = bool(hub.parts.remote) and not question.probe
+    guest, tokens, scope, blocks = await read_prefix(request, body, question)
+    asks_below = bool(hub.core.remote) and not question.probe
     if blocks <= _QUICK_BLOCKS and question.hashed <= _QUICK_TOKENS and not asks_below:
-        hit, reason = store.look(tokens, asks_below, **scope)
+        hit, reason = guest.raw.look(tokens, asks_below, **scope)
     else:
-        hit, reason = await hub.run(store.look, tokens, asks_below, **scope)
+        hit, reason = await hub.run(guest.raw.look, tokens, asks_below, **scope)
     if not question.probe:
         request.app.state.meter.note_lookup(len(tokens), hit, reason)
     return JSONResponse(vars(hit))
@@ -62,27 +62,27 @@ async def load(request: Request) -> Response:
     """
     hub, body = hub_of(request), body_of(request)
     question = await body.question(questions.Load)
-    store, tokens, scope, _ = await read_prefix(request, body, question)
-    prefix = await hub.run(store.prefix, tokens, **scope)
-    hit, reason = await hub.run(store.claim, prefix, question.limit, question.have)
+    guest, tokens, scope, _ = await read_prefix(request, body, question)
+    prefix = await hub.run(guest.raw.prefix, tokens, **scope)
+    hit, reason = await hub.run(guest.raw.claim, prefix, question.limit, question.have)
     request.app.state.meter.note_load(caller_of(request), max(0, len(tokens) - question.have), hit, reason)
-    slots = wire.hit_slots(store.layout.groups, hit.tokens, question.have)
+    slots = wire.hit_slots(guest.store.layout.groups, hit.tokens, question.have)
 
     async def blocks() -> AsyncGenerator[memoryview]:
         reads = (
-            (chunk, hub.run(store.read, prefix, chunk, hub.buffers.take(_nbytes(store.layout, chunk))))
-            for chunk in _chunks(store.layout, slots)
+            (chunk, hub.run(guest.raw.read, prefix, chunk, hub.buffers.take(_nbytes(guest.store.layout, chunk))))
+            for chunk in _chunks(guest.store.layout, slots)
         )
         ahead = next(reads, None)
         while ahead:
             chunk, data = ahead[0], await ahead[1]
             ahead = next(reads, None)  # It is read while this one is sent.
             yield data.data
-            if len(data) < _nbytes(store.layout, chunk):
+            if len(data) < _nbytes(guest.store.layout, chunk):
                 raise CutShortError
 
     headers = {
-        "Content-Length": str(_nbytes(store.layout, slots)),
+        "Content-Length": str(_nbytes(guest.store.layout, slots)),
         "Tierkv-Tokens": str(hit.tokens),
         "Tierkv-Tiers": ",".join(f"{name}={count}" for name, count in hit.by_tier.items()),
     }
@@ -105,21 +105,21 @@ async def store(request: Request) -> dict[str, int]:
     """Stores the blocks that follow the tokens, and says how many of the tokens would now hit."""
     hub, body = hub_of(request), body_of(request)
     question = await body.question(questions.Store)
-    store, tokens, scope, _ = await read_prefix(request, body, question, is_all=False)
+    guest, tokens, scope, _ = await read_prefix(request, body, question, is_all=False)
 
     def prepare() -> tuple[Prefix, list[list[Slot]]]:
-        slots = _offered(question, store.layout, len(tokens))
-        body.expect(_nbytes(store.layout, slots))
-        return store.prefix(tokens, **scope), list(_chunks(store.layout, slots)) or [[]]
+        slots = _offered(question, guest.store.layout, len(tokens))
+        body.expect(_nbytes(guest.store.layout, slots))
+        return guest.raw.prefix(tokens, **scope), list(_chunks(guest.store.layout, slots)) or [[]]
 
     prefix, pieces = await hub.run(prepare)
     offer = Offer(prefix, [()] * len(prefix.chains), question.priority == "low", question.prompt_tokens)
     deadline = Deadline(min(hub.settings.timeout if question.timeout is None else question.timeout, _LONGEST_WAIT))
     for chunk in pieces:
-        data = await body.fill(hub.buffers.take(_nbytes(store.layout, chunk)), "the blocks")
+        data = await body.fill(hub.buffers.take(_nbytes(guest.store.layout, chunk)), "the blocks")
         if last := chunk is pieces[-1]:
             await body.end()
-        stored = await hub.run(store.write, offer, chunk, data, deadline, last, chunk is pieces[0])
+        stored = await hub.run(guest.raw.write, offer, chunk, data, deadline, last, chunk is pieces[0])
         if chunk and stored >= chunk[-1].end:  # The time is for waiting, and a long transfer is none.
             deadline.renew()
     return {"tokens": stored}
@@ -129,8 +129,8 @@ async def store(request: Request) -> dict[str, int]:
 async def explain(request: Request) -> Explanation:
     """Where the match stops, and why."""
     body = body_of(request)
-    store, tokens, scope, _ = await read_prefix(request, body, await body.question(questions.Prefix))
-    return await hub_of(request).run(store.explain, tokens, **scope)
+    guest, tokens, scope, _ = await read_prefix(request, body, await body.question(questions.Prefix))
+    return await hub_of(request).run(guest.store.explain, tokens, **scope)
 
 
 @router.post("/prefetch", openapi_extra=described(questions.Prefetch))
@@ -138,8 +138,8 @@ async def prefetch(request: Request) -> Hit:
     """Starts to bring a prefix up to the service's fastest tier."""
     body = body_of(request)
     question = await body.question(questions.Prefetch)
-    store, tokens, scope, _ = await read_prefix(request, body, question)
-    return await hub_of(request).run(store.prefetch, tokens, wait=question.wait, **scope)
+    guest, tokens, scope, _ = await read_prefix(request, body, question)
+    return await hub_of(request).run(guest.store.prefetch, tokens, wait=question.wait, **scope)
 
 
 @router.post("/demote", openapi_extra=described(questions.Demote))
@@ -147,8 +147,8 @@ async def demote(request: Request) -> dict[str, int]:
     """Starts to send a prefix down, by default one tier."""
     body = body_of(request)
     question = await body.question(questions.Demote)
-    store, tokens, scope, _ = await read_prefix(request, body, question)
-    await hub_of(request).run(store.demote, tokens, to=question.to, **scope)
+    guest, tokens, scope, _ = await read_prefix(request, body, question)
+    await hub_of(request).run(guest.store.demote, tokens, to=question.to, **scope)
     return {}
 
 
@@ -159,8 +159,8 @@ async def delete(request: Request) -> dict[str, int]:
     question = await body.question(questions.Selection)
     model, everything = question.model, question.everything
     if question.is_prefix:
-        store, tokens, scope, _ = await read_prefix(request, body, question)
-        return {"blocks": await hub.run(store.delete, tokens, **scope, model=model, everything=everything)}
+        guest, tokens, scope, _ = await read_prefix(request, body, question)
+        return {"blocks": await hub.run(guest.store.delete, tokens, **scope, model=model, everything=everything)}
     check_deletion(by_tokens=False, narrowed=False, tenant=question.tenant, model=model, everything=everything)
     tenants = await hub.run(hub.tenants, caller, question.tenant)
     if model is None and (gateway := request.app.state.gateway):

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from fastapi import APIRouter, Request, Response
 
 from tierkv.client.wire import BINARY
-from tierkv.directory import matching
+from tierkv.core.catalog import Label
 from tierkv.errors import InputError
 from tierkv.keys import Prefix
 from tierkv.service import questions
@@ -14,7 +14,7 @@ from tierkv.service.bodies import described
 from tierkv.service.hub import Hub
 from tierkv.service.routes.asking import body_of, caller_of, chunks, hub_of, read_prefix
 from tierkv.service.streams import Streamed
-from tierkv.store.blocks import Label, adopt, labels, read_keys
+from tierkv.store.raw import adopt, read_keys
 
 router = APIRouter(tags=["shipping"])
 
@@ -22,30 +22,14 @@ _ARCHIVE = {"content": {BINARY: {"schema": {"type": "string", "format": "binary"
 
 
 def _of_prefix(hub: Hub, prefix: Prefix) -> list[Label]:
-    hub.parts.pull(prefix)
-    with hub.parts.shared.lock:
-        stored = hub.directory.index.stored
-        tokens = matching.match(prefix, stored)
-        keys = (key for chain in prefix.chains for key in chain.keys[: tokens // chain.group.block_tokens])
-        return labels(hub.parts, filter(None, map(stored, keys)))
-
-
-def _of_scope(hub: Hub, model: str | None, tenants: list[str | None]) -> list[Label]:
-    index, chosen = hub.directory.index, set(tenants)
-    with hub.parts.shared.lock:
-        blocks = (
-            block
-            for block in index.blocks.values()
-            if index.where[block] and model in (None, index.kind[block].model)
-            if None in chosen or index.kind[block].tenant in chosen
-        )
-        return labels(hub.parts, blocks)
+    hub.core.pull(prefix)
+    return hub.catalog.of_prefix(prefix)
 
 
 def _packer(hub: Hub, frames: Frames) -> Callable[[list[Label]], bytes]:
     def pack(chunk: list[Label]) -> bytes:
         """Leaves out what has gone since it was listed."""
-        found = ((label, read_keys(hub.parts, [(label.key, label.kind.nbytes)])) for label in chunk)
+        found = ((label, read_keys(hub.core, [(label.key, label.kind.nbytes)])) for label in chunk)
         return b"".join(frames.block(label, data) for label, data in found if len(data))
 
     return pack
@@ -60,12 +44,12 @@ async def export(request: Request) -> Response:
     question = await body.question(questions.Selection)
     if not question.is_prefix:
         tenants = await hub.run(hub.tenants, caller_of(request), question.tenant)
-        chosen = await hub.run(_of_scope, hub, question.model, tenants)
+        chosen = await hub.run(hub.catalog.of_scope, question.model, set(tenants))
     elif question.model is not None or question.everything:
         raise InputError("Export a prefix, or else a tenant, a model or everything, but not both.")
     else:
-        store, tokens, scope, _ = await read_prefix(request, body, question)
-        chosen = await hub.run(lambda: _of_prefix(hub, store.prefix(tokens, **scope)))
+        guest, tokens, scope, _ = await read_prefix(request, body, question)
+        chosen = await hub.run(lambda: _of_prefix(hub, guest.raw.prefix(tokens, **scope)))
     frames = Frames.new(hub.keyring)
 
     async def archive() -> AsyncGenerator[bytes]:
@@ -84,7 +68,7 @@ async def import_(request: Request) -> dict[str, int]:
     hub, body, counts = hub_of(request), body_of(request), {"blocks": 0, "skipped": 0}
     try:
         async for label, data in read_archive(body.read, hub.keyring, hub.max_block):
-            counts["blocks" if await hub.run(adopt, hub.parts, label, data) else "skipped"] += 1
+            counts["blocks" if await hub.run(adopt, hub.core, label, data) else "skipped"] += 1
         await body.end()
     except InputError as error:
         kept = f" The {counts['blocks']:,} blocks before that are whole, and were stored." if counts["blocks"] else ""

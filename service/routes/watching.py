@@ -1,7 +1,6 @@
 """What operators and routers read."""
 
 import asyncio
-import heapq
 import json
 import time
 from collections.abc import AsyncGenerator
@@ -12,7 +11,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tierkv.client.wire import ROOT, pin_to_json
-from tierkv.service.events import Events
+from tierkv.core.feed import Feed
 from tierkv.service.meter import Meter
 from tierkv.service.routes.asking import caller_of, hub_of
 from tierkv.service.streams import Streamed
@@ -57,11 +56,7 @@ async def overview(request: Request) -> Response:
     hub, meter = hub_of(request), request.app.state.meter
 
     def gather() -> dict[str, Any]:
-        shown = {"stats": meter.stats(caller)}
-        with hub.parts.shared.lock:
-            pins = hub.directory.pins
-            soonest = heapq.nsmallest(_SHOWN_PINS, pins.entries.values(), key=lambda pin: pin.due)
-            return shown | {"pins": [pin_to_json(pins.describe(p)) for p in sorted(soonest, key=pins.wall_deadline)]}
+        return {"stats": meter.stats(caller), "pins": list(map(pin_to_json, hub.core.pins.soonest(_SHOWN_PINS)))}
 
     counts = {"time": time.time(), "history": [*meter.history, meter.sample()], "reasons": dict(meter.reasons)}
     return JSONResponse(await hub.run(gather) | counts)
@@ -73,7 +68,7 @@ async def events(request: Request, follow: bool = True) -> Response:
     caller_of(request).require_admin()
     hub, source = hub_of(request), request.app.state.events
 
-    async def lines(source: Events) -> AsyncGenerator[bytes]:
+    async def lines(source: Feed) -> AsyncGenerator[bytes]:
         follower = await hub.run(source.follow)
         try:
             while not (follower.lost or hub.draining) and (follow or follower.unsynced >= 0):

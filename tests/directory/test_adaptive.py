@@ -136,10 +136,10 @@ def test_blocks_from_before_a_restart_leave_by_recency(cpu, tmp_path):
     for _ in range(70):
         kv.put(store, kv.sequence("new", 1))
     audit_idle(store)
-    directory = store._parts.shared.directory
+    directory = store._core.directory
     disk = directory.tiers.disk
     assert directory.placement.history.reuse.informed
-    with store._lock:
+    with store._core.lock:
         directory.placement.make_room(disk, disk.free + 1, low=False)
     assert [store.lookup(tokens).tokens for tokens in old] == [0, 4, 4]
 

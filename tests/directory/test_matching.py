@@ -17,8 +17,8 @@ def test_climbing_the_tree_finds_what_looking_up_each_key_does(cpu, tmp_path, se
         sequences.append(sequence(name, choose.randint(1, 6), after=head))
         put(store, sequences[-1][: 4 * choose.randrange(1, 14)])
         audit_idle(store)
-    placement, seen = store._parts.shared.directory.placement, set()
-    with store._lock:
+    placement, seen = store._core.directory.placement, set()
+    with store._core.lock:
         chains = [store._keys.prefix(tokens).anchor for tokens in sequences]
         # Engines that name their pages may ask for keys that are not each other's parents.
         chains += [Chain(c.group, c.kind, choose.sample(c.keys, len(c.keys))) for c in chains]

@@ -11,6 +11,7 @@ from tests.support.kv import LAYOUT, load, put, sequence
 from tests.support.waiting import wait_for
 from tierkv import ConfigError, DiskError, Error, Layout
 from tierkv.disk import budget, database
+from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
 from tierkv.sizes import MIB
 
@@ -67,7 +68,7 @@ def test_recency_survives_a_restart_and_models_age_out_together(cpu, tmp_path):
 def test_blocks_reach_the_disk_with_no_flush(cpu, tmp_path):
     store = cpu.open(LAYOUT, tmp_path)
     put(store, sequence("a", 5))
-    shards = store._parts.disk._shelf._shards
+    shards = store._core.disk._shelf._shards
     wait_for(lambda: sum(len(list(shard.scan())) for shard in list(shards.values())) == 5)
 
 
@@ -128,7 +129,7 @@ def test_a_slow_reader_delays_writes_and_costs_no_block(cpu, tmp_path, monkeypat
     store = cpu.open(MEDIUM, tmp_path, host=0, disk=2 * MIB)
     fill(store, range(20))
     store.pin(sequence(19, 4))
-    (shard,) = store._parts.disk._shelf._shards.values()
+    (shard,) = store._core.disk._shelf._shards.values()
     with shard.database.env.begin(), contextlib.suppress(DiskError):
         fill(store, range(20, 40))
     store.flush()
@@ -147,20 +148,24 @@ def test_a_visitor_that_dies_while_reading_costs_no_block(cpu, tmp_path):
     assert (store.stats().damaged_files, kept(store, [19, 39])) == (0, [19, 39])
 
 
-def test_low_blocks_that_vie_for_the_last_room_are_each_written_once(cpu, tmp_path):
+def test_low_blocks_that_vie_for_the_last_room_are_each_written_once(cpu, tmp_path, monkeypatch):
     store = cpu.open(LAYOUT, tmp_path, disk=700_000)
     for i in range(500):
         put(store, sequence(i, 1))
     store.flush()
     store.delete(sequence(499, 1))
-    with store._lock:  # So that they are written in one batch.
+    written, add = [], Shard.add
+    monkeypatch.setattr(Shard, "add", lambda *given: (add(*given), written.extend(e.key for e, _ in given[1]))[0])
+    with store._core.lock:  # So that they are written in one batch.
         for name in "xyz":
             put(store, sequence(name, 1), priority="low")
     store.flush(timeout=5)
+    audit_idle(store)
+    assert len(written) == len(set(written)) == 3
 
 
 def test_a_later_layout_is_refused_if_its_block_cannot_fit(cpu, tmp_path):
-    disk = cpu.open(LAYOUT, tmp_path, disk=MIB // 2)._parts.disk
+    disk = cpu.open(LAYOUT, tmp_path, disk=MIB // 2)._core.disk
     disk.add_groups(MEDIUM.groups)
     with pytest.raises(ConfigError, match="too small for one block"):
         disk.add_groups(LARGE.groups)
@@ -168,7 +173,7 @@ def test_a_later_layout_is_refused_if_its_block_cannot_fit(cpu, tmp_path):
 
 def test_blocks_of_a_geometry_that_the_writer_was_never_told_are_written(cpu, tmp_path):
     with cpu.open(MEDIUM, tmp_path) as store:
-        store._parts.disk._shapes.clear()
+        store._core.disk._shapes.clear()
         fill(store, "a")
     assert kept(cpu.open(MEDIUM, tmp_path), "a") == ["a"]
 

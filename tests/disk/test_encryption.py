@@ -26,7 +26,7 @@ def fill(cpu, path, **settings):
     with cpu.open(LAYOUT, path, codec="none", **settings) as store:
         put(store, A, tenant=TENANT)
         store.pin(A, tenant=TENANT, pin_id=PIN)
-        keys = list(store._parts.shared.directory.index.blocks)
+        keys = list(store._core.directory.index.blocks)
     kv = bits(kv_for(A, salt=TENANT)[0, 0, :4]).numpy().tobytes()
     return [TENANT.encode(), PIN.encode(), LAYOUT.model.encode(), kv, *keys, keys[-1].hex().encode()]
 

@@ -14,11 +14,11 @@ from tests.support.audit import audit_idle
 from tests.support.damage import damage_block, flip, rewrite, shard_files
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence, tiers
 from tests.support.waiting import Gate, wait_for
-from tierkv import DiskError, Sliding
+from tierkv import DiskError, KVStore, Sliding
 from tierkv.disk.database import Database
 from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
-from tierkv.store.blocks import BlockStore
+from tierkv.store.raw import RawStore
 
 A, B = sequence("a", 6), sequence("b", 6)
 
@@ -169,7 +169,7 @@ def test_a_stalled_write_delays_one_put_and_then_nothing(cpu, tmp_path, monkeypa
     with pytest.raises(DiskError, match="in time"):
         store.flush(timeout=0.05)
 
-    wait_for(lambda: store.stats() and not store._parts.shared.directory.tiers.disk_open)
+    wait_for(lambda: store.stats() and not store._core.directory.tiers.disk_open)
     timeouts = store.stats().timeouts
     assert [put(store, sequence(i, 6)) for i in range(5)] == [24] * 5
     assert store.stats().timeouts == timeouts
@@ -193,7 +193,7 @@ def test_a_prefetch_lets_go_of_its_blocks_when_a_read_stalls(cpu, folder, monkey
     store, gate = cpu.open(LAYOUT, folder, timeout=0.1), Gate(monkeypatch, Shard, "read")
     store.prefetch(A)
     gate.wait_for_arrival()
-    wait_for(lambda: not any(store._parts.shared.directory.index.holds))
+    wait_for(lambda: not any(store._core.directory.index.holds))
     gate.open()
     audit_idle(store)
     assert load(store, A).tokens == 24
@@ -201,10 +201,10 @@ def test_a_prefetch_lets_go_of_its_blocks_when_a_read_stalls(cpu, folder, monkey
 
 def test_the_reads_that_a_services_claims_begin_count_among_the_bounded_prefetches(folder, monkeypatch):
     gate = Gate(monkeypatch, Shard, "read")
-    with BlockStore(LAYOUT, folder, host=8 * BLOCK, timeout=60) as store:
-        prefix = store.prefix(A, tenant="", adapter="", media=None)
-        claimed = {store.claim(prefix, None, 0)[0].tokens for _ in range(300)}
-        waiting = len(store._parts.traffic.prefetches)
+    with KVStore(LAYOUT, folder, host=8 * BLOCK, timeout=60) as store:
+        raw = RawStore(LAYOUT, store._core)
+        claimed = {raw.claim(raw.prefix(A), None, 0)[0].tokens for _ in range(300)}
+        waiting = len(store._core.prefetches)
         gate.open()
         audit_idle(store)
     assert (claimed, waiting) == ({24}, 256)

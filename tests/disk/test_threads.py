@@ -8,10 +8,10 @@ from tests.support.audit import audit_idle
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence
 from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError
+from tierkv.core import disk_reads
 from tierkv.disk.codec import Codec
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Scratch
-from tierkv.store import disk_reader
 
 A, B = sequence("a", 12), sequence("b", 8)
 
@@ -51,7 +51,7 @@ def test_a_read_that_is_cut_short_by_an_exit_is_a_miss(cpu, tmp_path, monkeypatc
 def test_reads_that_queue_for_a_stalled_disk_give_their_room_back(cpu, tmp_path, monkeypatch):
     with cpu.open(LAYOUT, tmp_path) as store:
         put(store, A)
-    monkeypatch.setattr(disk_reader, "_LEAST_PATIENCE", 0)
+    monkeypatch.setattr(disk_reads, "LEAST_PATIENCE", 0)
     store = cpu.open(LAYOUT, tmp_path, host=12 * BLOCK, threads=1, timeout=0.1)
     gate = Gate(monkeypatch, Shard, "read")
     store.prefetch(A)
@@ -59,5 +59,5 @@ def test_reads_that_queue_for_a_stalled_disk_give_their_room_back(cpu, tmp_path,
     assert put(store, B) == load(store, B).tokens == 32
     gate.open()
     audit_idle(store)
-    store._parts.shared.timeout = 60
+    store._core.timeout = 60
     assert (load(store, A).tokens, store.stats().damaged_blocks) == (48, 0)

@@ -51,7 +51,7 @@ from tests.support.servers import Tierkv
 from tests.support.waiting import wait_for
 from tierkv import ConfigError, FolderError
 from tierkv.disk.shelf import Shelf
-from tierkv.store.keyed import KeyedStore
+from tierkv.store.named import NamedStore
 
 PAGE = 64
 SLOTS = 160 * PAGE
@@ -460,7 +460,7 @@ def test_no_call_raises(start, monkeypatch, caplog):
     assert all(answers())
     assert backend.batch_get_v1(["a"], indices[1:]) == backend.batch_get_v1(["a"], indices + 10**6) == [False]
     with monkeypatch.context() as patch:
-        patch.setattr(KeyedStore, "_call", lambda self: 1 / 0)
+        patch.setattr(NamedStore, "_call", lambda self: 1 / 0)
         assert not any(answers())
     assert caplog.text.count("ZeroDivisionError") == 1
     backend.close()

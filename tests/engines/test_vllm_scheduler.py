@@ -367,7 +367,7 @@ def test_engines_share_a_service_miss_while_it_hangs_and_use_it_again(start, tmp
         wait_for(engine.store.pins)
         engine = start(patient, **shape)
         assert [loaded(engine), loaded(engine, cache_salt="salt", kv_seed="salt")] == [192, 0]
-        assert engine.connector._side.cache._shared.counters.hit_tokens["remote"] == 192
+        assert engine.connector._side.cache._core.counters.hit_tokens["remote"] == 192
         assert [pin.id for pin in engine.store.pins()] == [pin_id]
         engine = start(patient | {"timeout": 3}, **shape)
         with service.frozen():

@@ -10,20 +10,20 @@ from tests.support.kv import BLOCK, LAYOUT, assert_same, kv_for, load, put, sequ
 from tests.support.late_device import COMPUTE, LAUNCH_FAILURE
 from tests.support.waiting import wait_for
 from tierkv import DeviceError, KVStore, PinError
-from tierkv.store import unattended
+from tierkv.core import device
 
 A, B = sequence("a", 4), sequence("b", 4)
 
 
 @pytest.fixture(autouse=True)
 def _soon_idle(monkeypatch):
-    monkeypatch.setattr(unattended, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(device, "QUIET_SECONDS", 0.01)
 
 
 def on_disk(store):
     """Without a call to the store, which would do the work itself."""
-    directory = store._parts.shared.directory
-    with store._lock:
+    directory = store._core.directory
+    with store._core.lock:
         return sum(bool(where & directory.tiers.disk.bit) for where in directory.index.where)
 
 
@@ -67,7 +67,7 @@ def test_an_idle_process_writes_its_last_blocks(gpu_rig, tmp_path, gpu, host):
 @pytest.mark.parametrize("lost_event", [False, True])
 def test_idle_work_leaves_a_capturing_stream_alone(late, tmp_path, lost_event):
     store = late.open(LAYOUT, tmp_path, gpu=16 * BLOCK, host=16 * BLOCK)
-    with store._lock:
+    with store._core.lock:
         late.device.paused = {COMPUTE}
         store.put(A, late.to_device(kv_for(A)))
         late.device.failing = {"eventRecord": 0} if lost_event else {}
@@ -94,10 +94,10 @@ def test_a_thread_that_could_break_a_capture_leaves_the_work_to_callers(late, tm
 def test_a_real_capture_survives_idle_work(tmp_path):
     graph, count = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
     with KVStore(LAYOUT, tmp_path, gpu=16 * BLOCK) as store:
-        store._lock.acquire()  # So that the work is still to do when the capture begins.
+        store._core.lock.acquire()  # So that the work is still to do when the capture begins.
         store.put(A, kv_for(A).cuda())
         with torch.cuda.graph(graph):
-            store._lock.release()
+            store._core.lock.release()
             count += 1
             wait_for(lambda: on_disk(store) == 4)
         graph.replay()

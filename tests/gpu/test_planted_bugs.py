@@ -5,9 +5,9 @@ import torch
 
 from tests.support.kv import BLOCK, LAYOUT, assert_same, kv_for, load, sequence
 from tests.support.rigs import LateRig
+from tierkv.core.device import DeviceJobs
 from tierkv.directory.tier import Move
 from tierkv.gpu.mover import Mover
-from tierkv.store.traffic import Traffic
 
 SEEDS = range(20)
 
@@ -44,15 +44,15 @@ def without_waiting(monkeypatch, direction):
 
 def freeing_at_once(monkeypatch, source_tier):
     """The source of each move out of a tier is freed as soon as its copy is queued."""
-    real = Traffic.start_copies
+    real = DeviceJobs.start_copies
 
     def start_copies(self, moves):
         real(self, moves)
         for i, move in enumerate(moves):
             if move.source.name == source_tier:
-                moves[i] = free_the_source(self.shared.directory.placement, move)
+                moves[i] = free_the_source(self._core.directory.placement, move)
 
-    monkeypatch.setattr(Traffic, "start_copies", start_copies)
+    monkeypatch.setattr(DeviceJobs, "start_copies", start_copies)
 
 
 def free_the_source(placement, move):
@@ -63,14 +63,14 @@ def free_the_source(placement, move):
 
 def publishing_at_once(monkeypatch):
     """Blocks on their way from the caller's tensor to host pages can be found as soon as their copy is queued."""
-    real = Traffic.watch
+    real = DeviceJobs.watch
 
     def watch(self, job, ending, staged_bytes=0):
         real(self, job, ending, staged_bytes)
-        if staged_bytes and job.stream == self.gpu.mover._down:
+        if staged_bytes and job.stream == self.mover._down:
             ending(True)
 
-    monkeypatch.setattr(Traffic, "watch", watch)
+    monkeypatch.setattr(DeviceJobs, "watch", watch)
 
 
 BUGS = {

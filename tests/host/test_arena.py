@@ -25,7 +25,7 @@ def test_the_pages_that_the_next_put_will_fill_are_faulted_in_and_the_rest_are_n
         for thread in threading.enumerate():
             if thread.name == "tierkv-warm":
                 thread.join()
-        assert 16 * MIB <= resident(store._parts.shared.arena.tensor) <= 18 * MIB
+        assert 16 * MIB <= resident(store._core.arena.tensor) <= 18 * MIB
         assert torch.equal(store.get(range(1024)), kv)
 
 

@@ -8,11 +8,11 @@ import torch
 from tests.support.audit import audit_idle
 from tests.support.waiting import wait_for
 from tierkv import Attention, KVStore, Layout, Recurrent
+from tierkv.core import copy, disk_reads, load, put
 from tierkv.directory.storing import Storing
 from tierkv.host import streaming
 from tierkv.host.arena import HostArena
 from tierkv.host.streaming import Cut
-from tierkv.store import copying, disk_reader, transfers
 
 GUARD = 0x5A
 LAYOUT = Layout("m", 2, 2, 32, block_tokens=16)
@@ -24,9 +24,10 @@ def _small_copies_stream(monkeypatch):
     if not streaming.prepare():
         pytest.skip("this processor, or this torch, leaves copies to torch")
     monkeypatch.setattr(streaming, "LEAST_BYTES", 1)
-    monkeypatch.setattr(transfers, "LEAST_BYTES", 1)
-    monkeypatch.setattr(transfers, "_FIRST_BYTES", BLOCK)
-    monkeypatch.setattr(transfers, "BATCH_BYTES", 3 * BLOCK)
+    monkeypatch.setattr(load, "LEAST_BYTES", 1)
+    monkeypatch.setattr(put, "_FIRST_BYTES", BLOCK)
+    for module in (put, load):
+        monkeypatch.setattr(module, "BATCH_BYTES", 3 * BLOCK)
 
 
 def noise(*shape, seed=0):
@@ -125,13 +126,13 @@ def test_a_load_from_disk_leaves_the_other_cores_to_the_decoders(cpu, tmp_path, 
     (run, thread_self), teams = streaming.prepare(), []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(streaming, "prepare", lambda: (lambda job, n: (teams.append(n), run(job, n)), thread_self))
-    unpack, head = disk_reader.unpack_record, store._keys.prefix(range(16)).anchor.keys[0]
+    unpack, head = disk_reads.unpack_record, store._keys.prefix(range(16)).anchor.keys[0]
 
     def after_the_first_copy(codec, key, *rest):
         wait_for(lambda: key == head or teams)
         unpack(codec, key, *rest)
 
-    monkeypatch.setattr(disk_reader, "unpack_record", after_the_first_copy)
+    monkeypatch.setattr(disk_reads, "unpack_record", after_the_first_copy)
     assert same(store.get(range(32)), kv(2))
     assert teams[0] == 1
 
@@ -154,7 +155,7 @@ def test_room_taken_ahead_is_given_back_when_a_put_is_cut_short(cpu, monkeypatch
     store = cpu.open(LAYOUT, host=16 * BLOCK)
     begun, begin = [], Storing.begin
     monkeypatch.setattr(Storing, "begin", lambda *arguments: begun.append(batch := begin(*arguments)) or batch)
-    monkeypatch.setattr(copying, "stream", interrupted)
+    monkeypatch.setattr(copy, "stream", interrupted)
     with pytest.raises(KeyboardInterrupt):
         store.put(range(128), kv(8))
     audit_idle(store)
@@ -170,7 +171,7 @@ def test_a_whole_load_keeps_its_pages_from_a_deletion(cpu, monkeypatch):
         deleted.append(store.delete(everything=True))
         return streaming.stream(*arguments, **options)
 
-    monkeypatch.setattr(transfers, "stream", delete_first)
+    monkeypatch.setattr(load, "stream", delete_first)
     assert same(store.get(range(128)), kv(8))
     assert (deleted, store.stats().tiers["host"].blocks) == ([8], 0)
 

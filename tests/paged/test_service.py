@@ -14,9 +14,9 @@ from tests.support.waiting import wait_for
 from tierkv import ConfigError, PinError, RemoteError, Sliding
 from tierkv.client.below import Service
 from tierkv.client.front import FrontStore
+from tierkv.core import remote_link, remote_writes
 from tierkv.service.routes import asking
-from tierkv.store import pushing, remote_link
-from tierkv.store.blocks import BlockStore
+from tierkv.store.raw import RawStore
 
 A, PATIENT = sequence("a", 6), {"timeout": 200}
 
@@ -24,7 +24,7 @@ A, PATIENT = sequence("a", 6), {"timeout": 200}
 @pytest.fixture(autouse=True)
 def short_waves_and_quick_retries(monkeypatch):
     monkeypatch.setattr(remote_link, "_WAVE_BLOCKS", 2)
-    for module in (remote_link, pushing):
+    for module in (remote_link, remote_writes):
         monkeypatch.setattr(module, "RETRY_SECONDS", 0.1)
 
 
@@ -80,7 +80,7 @@ def test_only_what_the_service_lacks_is_sent_and_only_what_the_engine_lacks_is_f
 @pytest.mark.parametrize(("layout", "fault", "tokens"), [(LAYOUT, "cut", 12), (HYBRID, "cut", 0), (LAYOUT, "hang", 8)])
 def test_an_answer_that_stops_in_mid_load_gives_a_shorter_hit(service, monkeypatch, layout, fault, tokens):
     put(service.connect(layout), A)
-    read, over = BlockStore.read, threading.Event()
+    read, over = RawStore.read, threading.Event()
 
     def failing(self, prefix, places, out):
         if places[0].end > 12 and fault == "hang":
@@ -90,7 +90,7 @@ def test_an_answer_that_stops_in_mid_load_gives_a_shorter_hit(service, monkeypat
     with front(service.url, layout, timeout=2 if fault == "hang" else 200) as store:
         with monkeypatch.context() as patch:
             patch.setattr(asking, "CHUNK_BYTES", 1)
-            patch.setattr(BlockStore, "read", failing)
+            patch.setattr(RawStore, "read", failing)
             wait_for(lambda: load(store, A).tokens or not tokens)  # A busy machine may miss a short deadline.
             assert store.stats().tiers["remote"].hit_tokens == tokens
         over.set()

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.planner.traces import BLOCK, reference_hits, sessions, trace_of
-from tests.support.audit import _quiet
+from tests.support.audit import let_moves_end
 from tests.support.kv import LAYOUT, WINDOWED, kv_for
 from tierkv import Attention, Layout, PinError, Priority, Recurrent, Sliding, Until
 from tierkv.planner.curve import Curve
@@ -14,7 +14,6 @@ from tierkv.planner.reading import read_trace
 from tierkv.planner.replay import Setup, Sizes, replay
 from tierkv.planner.trace import PinCall, Trace
 from tierkv.results import TIER_NAMES
-from tierkv.store.shared import Deadline
 
 BYTE = Model("test", 1)
 SMALL = {"kv_heads": 2, "head_dim": 8, "block_tokens": 4}
@@ -75,10 +74,17 @@ def test_a_pin_holds_until_it_ends_if_the_tier_has_room_for_it(ttl, blocks, hit,
     assert (outcome.hits.sum(), outcome.refused_pins) == (hit, refused)
 
 
+def test_an_id_that_is_used_again_on_another_prefix_is_refused_as_the_store_refuses_it():
+    trace = Trace("test", BLOCK)
+    for second, block in enumerate([0, 1, 2, 3, 4, 5, 6, 0]):
+        trace.add(second, [block], BLOCK, pin=PinCall("pin", "a", 0.5 if second else None) if second < 2 else None)
+    outcome = replay(trace, Setup(BYTE), Sizes(host=4 * BLOCK))
+    assert (outcome.hits.sum(), outcome.refused_pins) == (BLOCK, 1)
+
+
 def settle(store):
     """The planner's moves end at once, so the store is given time for its own."""
-    with store._lock:
-        assert store._parts.traffic.wait_until(lambda: _quiet(store._parts), Deadline(60))
+    let_moves_end(store)
 
 
 def exercise(store, clock, chains):
@@ -125,7 +131,7 @@ def test_the_replay_of_a_live_stores_recording_hits_as_it_did(
     store = late.open(layout, folder, _clock=clock, gpu=sizes.gpu, host=sizes.host, eviction=policy, trace=recording)
     if disk:
         # No folder is as small as these blocks need, so the cap is lowered inside, to a count of equal records.
-        tier, spilling = (directory := store._parts.shared.directory).tiers.disk, directory.spilling
+        tier, spilling = (directory := store._core.directory).tiers.disk, directory.spilling
         tier.capacity, admit = disk * layout.block_bytes, spilling.admit_write
         spilling.admit_write = lambda move, size: admit(move, layout.block_bytes)
         sizes = sizes._replace(disk=tier.capacity)

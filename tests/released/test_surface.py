@@ -3,15 +3,21 @@
 A line there may be added, or gain an optional argument or a member. Nothing else about it may ever change.
 """
 
+import ast
+import contextlib
 import dataclasses
 import enum
 import importlib
 import inspect
 from pathlib import Path
 
+import torch
+
+import tierkv.connector
 from tests.support.service import serving
 from tierkv.cli.main import make_parser
 from tierkv.client.store import RemoteStore
+from tierkv.paged import PagedCache, PagedWorker, PageGroup
 from tierkv.service.gateway.app import Gateway
 from tierkv.service.settings import FIELDS, Tenant
 
@@ -53,6 +59,25 @@ def names():
     yield from _members("tierkv.connect()", RemoteStore)
 
 
+def attributes():
+    """Those that only an instance has."""
+    cache = PagedCache("m", [PageGroup(4)], [PagedWorker([[torch.zeros(2, 4)]]).shard], host="1MiB")
+    with contextlib.closing(cache):
+        for name, instance in (("tierkv.paged.PagedCache", cache), ("tierkv.KVStore", cache.store)):
+            yield from (f"{name}.{member}" for member in vars(instance) if not member.startswith("_"))
+
+
+def plugins():
+    """Engines load these by name. They are read and not imported, since that needs the engine."""
+    for engine in ("sglang", "vllm"):
+        folder = Path(tierkv.connector.__file__).with_name(engine)
+        (export,) = (n for n in ast.parse((folder / "__init__.py").read_text()).body if isinstance(n, ast.ImportFrom))
+        source = ast.parse((folder / f"{export.module.rpartition('.')[2]}.py").read_text())
+        (kind,) = (node for node in source.body if getattr(node, "name", None) == export.names[0].name)
+        methods = sorted(n.name for n in kind.body if isinstance(n, ast.FunctionDef) and not n.name.startswith("_"))
+        yield from (f"tierkv.connector.{engine}.{kind.name}.{method}" for method in methods)
+
+
 def flags():
     for name, parser in make_parser()._subparsers._group_actions[0].choices.items():
         for action in parser._actions[1:]:
@@ -80,7 +105,7 @@ def routes():
 
 
 def surface():
-    return sorted([*names(), *flags(), *settings(), *routes()])
+    return sorted([*names(), *attributes(), *plugins(), *flags(), *settings(), *routes()])
 
 
 def test_the_public_names_flags_settings_and_routes_are_those_listed():

@@ -11,15 +11,15 @@ from tests.support.kv import BLOCK, HYBRID, LAYOUT, load, put, sequence
 from tests.support.servers import Valkey
 from tests.support.waiting import Gate, wait_for
 from tierkv import RemoteError
+from tierkv.core import remote_link, remote_writes
 from tierkv.remote.records import Records
-from tierkv.store import pushing, remote_link
 
 B = sequence("b", 3)
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    for module in (remote_link, pushing):
+    for module in (remote_link, remote_writes):
         monkeypatch.setattr(module, "RETRY_SECONDS", 0.2)
 
 
@@ -106,7 +106,7 @@ def test_a_paged_engine_steps_on_while_it_waits_and_may_abort(cpu, settings, mon
 
 
 def test_writes_that_wait_are_bounded_and_the_oldest_are_dropped(cpu, settings, server, space, monkeypatch):
-    monkeypatch.setattr(pushing, "_MAX_KEYS", 60)
+    monkeypatch.setattr(remote_writes, "_MAX_KEYS", 60)
     gate, store = Gate(monkeypatch, Records, "missing"), cpu.open(LAYOUT, **settings)
     for number in range(10):
         put(store, sequence(number, 4))

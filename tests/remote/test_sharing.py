@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,12 @@ from tests.support.kv import BLOCK, HYBRID, LAYOUT, RECURRENT, WINDOWED, assert_
 from tests.support.service import serving, with_keys
 from tests.support.waiting import wait_for
 from tierkv import KVStore, Layout, Priority, Reason
-from tierkv.clock import Clock
+from tierkv.clock import Deadline
+from tierkv.core import remote_link
+from tierkv.core.core import Core
+from tierkv.core.sizing import Sizing
 from tierkv.settings import Settings
-from tierkv.store import remote_link
-from tierkv.store.assembly import Assembly, Hosting
-from tierkv.store.keyed import KeyedStore
-from tierkv.store.shared import Deadline
+from tierkv.store.named import NamedStore
 
 S3 = pytest.param("s3", marks=pytest.mark.slow)  # SeaweedFS takes no write for 15 s, so one quick test alone uses it.
 EVERY_SERVER = pytest.mark.parametrize("server", ["valkey", "cluster", S3], indirect=True)
@@ -149,17 +150,17 @@ def test_loads_of_one_prefix_at_once_all_get_all_of_it(cpu, settings, short_wave
 @pytest.mark.parametrize("server", ["valkey", S3], indirect=True)
 def test_named_pages_are_shared_and_outlive_a_restart(cpu, settings, tmp_path):
     names, pages = list("abcd"), [torch.randn(BLOCK // 2).bfloat16() for _ in range(4)]
-    with KeyedStore(LAYOUT, **settings) as store:
+    with NamedStore.open(LAYOUT, **settings) as store:
         store.put_pages(0, names[:2], pages[:2])
         store.put_pages(0, names[2:], pages[2:], after="b")
     out = [torch.zeros_like(page) for page in pages]
-    with KeyedStore(LAYOUT, tmp_path, **settings) as store:
+    with NamedStore.open(LAYOUT, tmp_path, **settings) as store:
         store.put_pages(0, ["x", "a"], [pages[3], pages[0]])
         assert store.has_pages(0, ["a", "b", *"efghijkl", "d"]) == [True, True, *[False] * 8, True]
         assert store.get_pages(0, names, out) == 4
         assert store.stats().tiers["remote"].hit_tokens == 12
     assert_same(torch.stack(out), torch.stack(pages))
-    with KeyedStore(LAYOUT, tmp_path) as store:
+    with NamedStore.open(LAYOUT, tmp_path) as store:
         assert store.has_pages(0, names) == [True] * 4
 
 
@@ -182,21 +183,19 @@ def test_guests_of_several_layouts_share_through_their_hosts_tier(settings, serv
     def guests(folder):
         largest = Layout("host", layers=4, kv_heads=4, head_dim=32, block_tokens=4)
         parsed = Settings.parse(settings | {"path": tmp_path / folder})
-        host = Assembly(largest, parsed, Clock(), hosting=Hosting(256, {}))
+        host = Core(parsed, Sizing(256, largest.block_bytes, 256))
         try:
-            yield [KVStore(layout, _host=host) for layout in layouts], KeyedStore(LAYOUT, _host=host)
+            yield [KVStore(layout, _core=host) for layout in layouts], partial(NamedStore, LAYOUT, host)
         finally:
             host.close(Deadline(200))
 
     with guests("one") as (stores, keyed):
         assert [put(store, A, tenant="acme") for store in stores] == [24] * 3
-        keyed.tenant = "acme"
-        keyed.put_pages(0, ["a"], [page])
+        keyed("acme").put_pages(0, ["a"], [page])
     with guests("two") as (stores, keyed):
         assert [tiers(load(store, A, tenant="acme")) for store in stores] == [{"remote": 24}] * 3
-        assert keyed.has_pages(0, ["a"]) == [False]
-        keyed.tenant = "acme"
-        assert keyed.get_pages(0, ["a"], [out]) == 1
+        assert keyed("").has_pages(0, ["a"]) == [False]
+        assert keyed("acme").get_pages(0, ["a"], [out]) == 1
         assert_same(out, page)
         stores[0].delete(tenant="acme")
     assert server.objects(space) == {}
@@ -226,5 +225,5 @@ def test_close_leaves_the_arena_to_no_other_thread(settings):
         with KVStore(LAYOUT, **settings) as store:
             put(store, sequence(name, 2))
             store.flush()
-            arena = weakref.ref(store._parts.shared.arena)
+            arena = weakref.ref(store._core.arena)
         assert arena() is None

@@ -18,7 +18,7 @@ from tierkv.client.store import RemoteStore
 from tierkv.client.transport import Transport
 from tierkv.service.buffers import Buffers
 from tierkv.service.routes import asking
-from tierkv.store.blocks import BlockStore
+from tierkv.store.raw import RawStore
 
 
 def test_it_has_every_method_of_a_store():
@@ -81,7 +81,7 @@ def test_several_models_travel_in_many_chunks_and_hit_as_in_a_store(tmp_path, mo
 
 @pytest.mark.parametrize(("layout", "kept"), [(LAYOUT, 8), (HYBRID, 0)])
 def test_a_block_lost_in_mid_transfer_shortens_the_hit(service, monkeypatch, layout, kept):
-    store, tokens, read = service.connect(layout), sequence("a", 6), BlockStore.read
+    store, tokens, read = service.connect(layout), sequence("a", 6), RawStore.read
     put(store, tokens)
     monkeypatch.setattr(asking, "CHUNK_BYTES", 1)
 
@@ -90,7 +90,7 @@ def test_a_block_lost_in_mid_transfer_shortens_the_hit(service, monkeypatch, lay
             self.delete(tokens[:12])
         return read(self, prefix, places, out)
 
-    monkeypatch.setattr(BlockStore, "read", deleting)
+    monkeypatch.setattr(RawStore, "read", deleting)
     loaded = load(store, tokens)
     assert (loaded.tokens, sum(loaded.by_tier.values())) == (kept, kept)
 
@@ -123,7 +123,7 @@ def test_a_service_that_is_gone_gives_misses_until_it_is_back(tmp_path):
 def test_a_service_that_hangs_gives_a_miss(service, monkeypatch):
     store, tokens = service.connect(LAYOUT), sequence("a", 3)
     put(store, tokens)
-    store._transport.timeout, gate = 0.05, Gate(monkeypatch, BlockStore, "read")
+    store._transport.timeout, gate = 0.05, Gate(monkeypatch, RawStore, "read")
     assert load(store, tokens).tokens == 0
     assert store._transport._pause, "the next call would wait as long"
     gate.open()
@@ -170,11 +170,11 @@ def test_mistakes_are_errors_at_connect(shared):
 
 @pytest.mark.parametrize("kept", [1280, 256])
 def test_long_runs_go_straight_into_the_callers_tensor_and_nowhere_else(monkeypatch, kept):
-    layout, tokens, read = Layout("wide", layers=9, kv_heads=4, head_dim=64), list(range(1280)), BlockStore.read
+    layout, tokens, read = Layout("wide", layers=9, kv_heads=4, head_dim=64), list(range(1280)), RawStore.read
     kv = torch.randn(layout.groups[0].shape(1280), dtype=torch.bfloat16)
     room = torch.ones(10, 2, 1300, 4, 64, dtype=torch.bfloat16)
     monkeypatch.setattr(
-        BlockStore, "read", lambda *args: read(*args)[: None if kept == 1280 else 4 * layout.block_bytes + 99_999]
+        RawStore, "read", lambda *args: read(*args)[: None if kept == 1280 else 4 * layout.block_bytes + 99_999]
     )
     with serving(host="32MiB") as service:
         store = service.connect(layout)

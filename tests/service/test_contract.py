@@ -23,10 +23,10 @@ class ServiceRig(CpuRig):
         stack = contextlib.ExitStack()
         service = stack.enter_context(serving(path=path, **settings))
         store = service.connect(layout)
-        store._parts, store._lock, real_close = service.hub.parts, service.hub.parts.shared.lock, store.close
+        store._core, real_close = service.hub.core, store.close
 
         def close(timeout=None):
-            store._parts, store.close = None, real_close
+            store._core, store.close = None, real_close
             stack.close()
 
         store.close = close

@@ -20,8 +20,7 @@ from tierkv.client.pages import RemotePages
 from tierkv.client.transport import Transport
 from tierkv.service.questions import Pages, Store
 from tierkv.service.routes import asking
-from tierkv.store import blocks
-from tierkv.store.blocks import BlockStore
+from tierkv.store import raw
 
 BINARY = {"Content-Type": "application/octet-stream"}
 TOKENS = sequence("a", 2)
@@ -119,7 +118,7 @@ def test_too_large_a_request_is_refused_before_it_is_sent(service):
 
 def test_a_put_that_is_too_long_does_no_work_for_the_chunks_that_cannot_fit(monkeypatch):
     monkeypatch.setattr(asking, "CHUNK_BYTES", BLOCK)
-    monkeypatch.setattr(blocks, "run_put", counted := Mock(wraps=blocks.run_put))
+    monkeypatch.setattr(raw, "Put", counted := Mock(wraps=raw.Put))
     with serving(host=8 * BLOCK) as service:
         assert put(service.connect(LAYOUT), sequence("a", 100)) == 32
         audit_idle(service.hub.store)
@@ -128,7 +127,7 @@ def test_a_put_that_is_too_long_does_no_work_for_the_chunks_that_cannot_fit(monk
 
 def test_a_tenant_with_too_many_requests_holds_no_one_else_up(monkeypatch):
     arrived, leave = threading.Barrier(3), threading.Event()
-    monkeypatch.setattr(BlockStore, "flush", lambda _: (arrived.wait(60), leave.wait(120)))
+    monkeypatch.setattr("tierkv.store.store.Store.flush", lambda _: (arrived.wait(60), leave.wait(120)))
     with serving(max_requests=1, **with_keys()) as service, ThreadPoolExecutor() as pool, contextlib.ExitStack() as end:
         end.callback(leave.set)
         slow = [pool.submit(service.http(who).post, "/v1/cache/flush") for who in ("acme", "admin")]
@@ -151,8 +150,8 @@ def test_a_web_page_cannot_drive_a_service_with_no_keys(service, headers):
 
 def holds_nothing(hub):
     """False while a chunk is being read, which the load may still do before the socket is full."""
-    with hub.parts.shared.lock:
-        if idle := not any(hub.directory.index.holds):
+    with hub.core.lock:
+        if idle := not any(hub.core.directory.index.holds):
             audit_idle(hub.store)
         return idle
 
@@ -162,7 +161,7 @@ def test_a_client_that_stops_in_mid_transfer_leaves_nothing_behind(vanishes):
     tokens, other = list(range(24 * 64)), list(range(1, 24 * 64 + 1))
     with serving(host="64MiB", stall_seconds=60 if vanishes else 0.5) as service, contextlib.ExitStack() as stack:
         kv = torch.zeros(LARGE.groups[0].shape(len(tokens)), dtype=torch.bfloat16)
-        assert service.hub.open_store(LARGE).put(tokens, kv) == len(tokens)
+        assert service.hub.open_for_gateway(LARGE).put(tokens, kv) == len(tokens)
         load, store, state = line(LARGE, tokens), line(LARGE, other), service.server.server_state
         for sent in (
             b"",

@@ -102,7 +102,7 @@ def test_a_tenant_is_cut_to_a_smaller_quota_at_the_start(tmp_path):
     tokens = sequence("a", 40)
     with serving(path=tmp_path, **with_keys()) as service:
         put(service.connect(LAYOUT, "acme"), tokens)
-        used = service.hub.directory.accounts["acme"].nbytes
+        used = service.hub.core.directory.accounts["acme"].nbytes
     with serving(path=tmp_path, **with_keys(quota=used // 4)) as service:
         assert load(service.connect(LAYOUT, "acme"), tokens).tokens == 40
         audit_idle(service.hub.store)

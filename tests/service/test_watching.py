@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.audit import audit_idle
 from tests.support.kv import BLOCK, HYBRID, LAYOUT, load, put, sequence
 from tests.support.service import serving
+from tierkv.core import feed
 from tierkv.keys import KeyMaker
-from tierkv.service import events
 
 
 def test_metrics_count_what_happened(shared):
@@ -37,7 +37,7 @@ def test_metrics_count_what_happened(shared):
 
 
 def test_a_router_that_follows_the_events_has_the_index(monkeypatch):
-    monkeypatch.setattr(events, "_BATCH", 3)
+    monkeypatch.setattr(feed, "_BATCH", 3)
     with serving(host=24 * BLOCK) as service:
         plain, hybrid, known = service.connect(LAYOUT), service.connect(HYBRID), {}
         put(plain, sequence("early", 4), tenant="acme")
@@ -58,7 +58,7 @@ def test_a_router_that_follows_the_events_has_the_index(monkeypatch):
             plain.delete(sequence(9, 2))
             put(plain, sequence("last", 1), tenant="last")
             audit_idle(service.hub.store)
-            index = service.hub.directory.index
+            index = service.hub.core.directory.index
             stored = {key.hex() for key in index.blocks if index.stored(key)}
             while known.keys() != stored:  # A wrong event would leave it waiting until the client's timeout.
                 apply(next(lines))
@@ -68,8 +68,8 @@ def test_a_router_that_follows_the_events_has_the_index(monkeypatch):
 
 
 def test_a_follower_that_falls_far_behind_is_dropped(service, monkeypatch):
-    monkeypatch.setattr(events, "_SLACK", 4)
-    source, store = events.Events(service.hub), service.connect(LAYOUT)
+    monkeypatch.setattr(feed, "_SLACK", 4)
+    source, store = feed.Feed(service.hub.core), service.connect(LAYOUT)
     follower = source.follow()
     put(store, sequence("a", 6))
     store.delete(everything=True)

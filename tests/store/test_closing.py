@@ -13,15 +13,15 @@ from tests.support.kv import BLOCK, LAYOUT, load, put, sequence
 from tests.support.late_device import LateDevice
 from tests.support.waiting import Gate
 from tierkv import ClosedError, KVStore
+from tierkv.core import put as putting
 from tierkv.disk.shard import Shard
-from tierkv.store import transfers
 
 A = sequence("a", 6)
 
 
 def test_a_call_that_outlasts_close_keeps_what_it_uses_and_then_frees_it(rig, tmp_path, monkeypatch):
     store = rig.open(LAYOUT, tmp_path, gpu=2 * BLOCK if rig.has_device else 0, timeout=1)
-    gate = Gate(monkeypatch, transfers, "copy_in")
+    gate = Gate(monkeypatch, putting, "copy_in")
     with ThreadPoolExecutor() as pool:
         running = pool.submit(put, store, A)
         gate.wait_for_arrival()
@@ -34,8 +34,8 @@ def test_a_call_that_outlasts_close_keeps_what_it_uses_and_then_frees_it(rig, tm
 
 
 def test_a_signal_handler_may_close_the_store_in_the_middle_of_a_call(cpu, tmp_path, monkeypatch):
-    store, copy_in = cpu.open(LAYOUT, tmp_path), transfers.copy_in
-    monkeypatch.setattr(transfers, "copy_in", lambda *a, **k: (store.close(timeout=5), copy_in(*a, **k)))
+    store, copy_in = cpu.open(LAYOUT, tmp_path), putting.copy_in
+    monkeypatch.setattr(putting, "copy_in", lambda *a, **k: (store.close(timeout=5), copy_in(*a, **k)))
     assert put(store, A) == 24
     assert load(cpu.open(LAYOUT, tmp_path), A).tokens == 24
 
@@ -57,7 +57,7 @@ def test_close_frees_the_memory_with_no_help_from_the_collector(tmp_path):
         with KVStore(LAYOUT, tmp_path, gpu=4 * BLOCK, max_idle=1000, _device=LateDevice()) as store:
             put(store, A)
             store.prefetch(A)
-            memory = [weakref.ref(store._parts.shared.arena), weakref.ref(store._parts.traffic)]
+            memory = [weakref.ref(store._core.arena), weakref.ref(store._core)]
         assert [kept() for kept in memory] == [None, None]
     finally:
         gc.enable()

@@ -6,9 +6,9 @@ from tests.support.audit import audit_idle
 from tests.support.kv import BLOCK, HYBRID, LAYOUT, RECURRENT, kv_for, load, put, sequence
 from tests.support.waiting import Gate, wait_for
 from tierkv import Layout, Reason
+from tierkv.core import copy
 from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
-from tierkv.store import copying
 
 SYSTEM = sequence("system", 2)
 DOCUMENT = sequence("document", 2, after=SYSTEM)
@@ -79,11 +79,11 @@ def test_a_write_that_lands_after_a_delete_is_removed_before_delete_returns(cpu,
     assert deleting.is_alive()
     gate.open()
     deleting.join()
-    assert [list(shard.scan()) for shard in store._parts.disk._shelf._shards.values()] == [[]]
+    assert [list(shard.scan()) for shard in store._core.disk._shelf._shards.values()] == [[]]
 
 
 def test_a_put_in_progress_stores_nothing_after_a_clear(cpu, monkeypatch):
-    store, gate, stored = cpu.open(LAYOUT, timeout=0), Gate(monkeypatch, copying, "write_blocks"), []
+    store, gate, stored = cpu.open(LAYOUT, timeout=0), Gate(monkeypatch, copy, "write_blocks"), []
     putting = threading.Thread(target=lambda: stored.append(store.put(DOCUMENT, kv_for(DOCUMENT))))
     putting.start()
     gate.wait_for_arrival()
@@ -97,7 +97,7 @@ def test_a_put_in_progress_stores_nothing_after_a_clear(cpu, monkeypatch):
 def test_a_reader_keeps_its_pages_through_a_delete(cpu, monkeypatch):
     store, loaded = cpu.open(LAYOUT, host=4 * BLOCK), []
     put(store, DOCUMENT)
-    gate = Gate(monkeypatch, copying, "read_blocks")
+    gate = Gate(monkeypatch, copy, "read_blocks")
     reading = threading.Thread(target=lambda: loaded.append(load(store, DOCUMENT).tokens))
     reading.start()
     gate.wait_for_arrival()
@@ -118,7 +118,7 @@ def test_idle_blocks_are_removed_with_no_call_to_the_store(cpu, tmp_path, clock)
     clock.advance(0.08)
     load(store, busy)
     clock.advance(0.08)
-    (shard,) = store._parts.disk._shelf._shards.values()
+    (shard,) = store._core.disk._shelf._shards.values()
     wait_for(lambda: len(list(shard.scan())) == 2)
     assert hits(store, DOCUMENT, pinned, busy) == [0, 4, 4]
     assert store.explain(DOCUMENT).reason == Reason.IDLE

@@ -8,7 +8,7 @@ from tierkv import FolderError, KVStore, Layout
 from tierkv.disk.codec import Codec, Method
 from tierkv.planner.reading import read_trace
 from tierkv.planner.trace import LOADS, STORES
-from tierkv.store.keyed import KeyedStore
+from tierkv.store.named import NamedStore
 
 WIDE = Layout("wide", layers=2, kv_heads=2, head_dim=64)
 KEY = "44" * 32
@@ -22,7 +22,7 @@ def by_tokens(rig, path, **settings):
 
 def by_names(rig, path, **settings):
     pages = [torch.zeros(WIDE.block_bytes // 2).bfloat16()]
-    with KeyedStore(WIDE, path, **settings) as store:
+    with NamedStore.open(WIDE, path, **settings) as store:
         store.has_pages(0, ["a", "b"])
         store.put_pages(0, ["a"], pages)
         store.put_pages(0, ["b"], pages, after="a")

@@ -2,35 +2,37 @@
 
 from collections import Counter
 
+from tierkv.clock import Deadline
 from tierkv.directory.queues import FIRST_BLOCK, Queues
-from tierkv.store.shared import Deadline
 
 
 def audit(store):
     """What must hold whenever the lock is free."""
-    with store._lock:
-        audit_directory(store._parts.shared.directory)
+    with store._core.lock:
+        audit_directory(store._core.directory)
+
+
+def let_moves_end(store):
+    core, directory = store._core, store._core.directory
+
+    def quiet():
+        waiting = directory.backlog.to_host.first() or (directory.tiers.disk_open and directory.backlog.to_disk.first())
+        return not (directory.placement.leases or core.prefetches or waiting)
+
+    assert core.wait_until(quiet, Deadline(60)), "moves are still in flight"
 
 
 def audit_idle(store):
     """Lets all moves end. Then nothing may be left leased, held or half way."""
-    parts = store._parts
-    directory = parts.shared.directory
-    with store._lock:
-        parts.traffic.wait_until(lambda: _quiet(parts), Deadline(20))
-        assert directory.placement.leases == 0
+    directory = store._core.directory
+    with store._core.lock:
+        let_moves_end(store)
         assert not any(directory.index.holds)
         assert not directory.placement.lingering
         for tier in directory.tiers.all:
             assert (tier.filling, tier.leaving) == (set(), {})
         assert not directory.tiers.transit or directory.tiers.transit.used == 0
         audit_directory(directory)
-
-
-def _quiet(parts):
-    directory = parts.shared.directory
-    waiting = directory.backlog.to_host.first() or (directory.tiers.disk_open and directory.backlog.to_disk.first())
-    return not (directory.placement.leases or parts.traffic.prefetches or waiting)
 
 
 def audit_directory(directory):

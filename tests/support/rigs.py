@@ -26,10 +26,11 @@ class CpuRig:
 
     def poison_free_pages(self, store):
         """Anything that reads a page after its release then gets garbage at once, not just now and then."""
-        traffic = store._parts.traffic
-        for tier in traffic.shared.directory.tiers.memory:
+        core = store._core
+        for tier in core.directory.tiers.memory:
+            memory = core.gpu.pages if tier is core.directory.tiers.gpu else core.arena.tensor
 
-            def free(page, cost, pool=tier.pages, real=tier.pages.free, memory=traffic.memory(tier)):  # noqa: B008
+            def free(page, cost, pool=tier.pages, real=tier.pages.free, memory=memory):
                 for span in pool.spans(page, cost):
                     memory[span.offset : span.end] = POISON
                 real(page, cost)
@@ -50,7 +51,7 @@ class CpuRig:
         """Audits and closes every store that is still open."""
         try:
             for store in self.stores:
-                if store._parts:
+                if store._core:
                     audit_idle(store)
         finally:
             for store in self.stores:

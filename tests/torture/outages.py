@@ -15,7 +15,8 @@ from tests.support.waiting import wait_for
 from tests.torture.children import in_child
 from tests.torture.faults import Disk, calls_struck, disk_is
 from tests.torture.folders import SORTS, TOKENS, delete, load, pin, put, tenant_of, tokens_of
-from tierkv import DeviceError, DiskError, PinError
+from tierkv import DeviceError, DiskError, PinError, disk
+from tierkv.core.device import DeviceJobs
 
 TIMEOUT = 0.5
 _BOUND = 15  # Seconds. A call may wait for the timeout at several steps, and the machine may be busy.
@@ -61,8 +62,8 @@ class _Assassin:
         if threading.current_thread().name != self.thread:
             return
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        on_files = module.startswith("tierkv.disk.") and not self.lock._is_owned()
-        if on_files or function == "pump_spills":
+        on_files = module.startswith(f"{disk.__name__}.") and not self.lock._is_owned()
+        if on_files or frame.f_code is DeviceJobs.carry_on.__code__:
             self.calls -= 1
             if self.calls < 0:
                 self.thread, self.struck = None, self.struck + 1
@@ -73,7 +74,7 @@ class _Assassin:
     def strike(self, thread, store, folder, device, choose):
         self.error = choose.choice([MemoryError, SystemExit])  # No `except Exception` sees the second.
         self.calls = choose.randrange(2 if thread == "tierkv-device" else choose.choice([8, 100]))
-        self.lock, self.thread = store._lock, thread
+        self.lock, self.thread = store._core.lock, thread
         yield lambda: self.struck
         self.thread = None
 
@@ -127,7 +128,7 @@ def _check(sort, folder, fault, choose):
             fresh = itertools.count(100)
             wait_for(lambda: put(store, name := next(fresh)) == load(store, name) == TOKENS)
 
-    store._parts.shared.timeout = 60  # What follows is about the outcome, however busy the machine.
+    store._core.timeout = 60  # What follows is about the outcome, however busy the machine.
     store.flush(60)
     for name in _LATER:
         assert put(store, name) == load(store, name) == TOKENS, "the store has not recovered"

@@ -14,9 +14,9 @@ from tests.support.rigs import LateRig
 from tests.torture.children import in_child, record_log
 from tests.torture.folders import KEY, TENANTS
 from tierkv import PinError, Sliding
+from tierkv.core import heap
 from tierkv.directory import departures, history
 from tierkv.sizes import KIB, MIB
-from tierkv.store import heap
 
 THREADS, ROUNDS = 8, 10
 _CAP = 400 * KIB

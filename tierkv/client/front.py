@@ -10,6 +10,7 @@ from tierkv.keys import Media, Tokens
 from tierkv.layout import Layout
 from tierkv.results import Pin
 from tierkv.store.kvstore import KVStore
+from tierkv.store.store import open_core
 
 # The settings that act on that memory.
 FRONT_SETTINGS = ("host", "eviction", "keep_unretained", "max_idle", "retention", "trace")
@@ -20,7 +21,8 @@ class FrontStore(KVStore):
 
     def __init__(self, layout: Layout, path: str, api_key: str | None = None, **settings: Any) -> None:
         self._service = RemoteStore(open_transport({"path": path, "api_key": api_key, **settings}), layout)
-        super().__init__(layout, _below=Service(self._service), **settings)
+        core = open_core(layout, settings, shared_arena=True, below=Service(self._service))
+        super().__init__(layout, _core=core, _owns_core=True)
         self._keys = SpellingKeys(layout)
 
     def pin(
@@ -35,9 +37,9 @@ class FrontStore(KVStore):
         pin_id: str | None = None,
     ) -> Pin:
         """First sends what the service lacks of the prefix."""
-        with self._call() as parts:
-            parts.push(self._prefix(parts, tokens, tenant, adapter, media))
-            self.flush(parts.shared.timeout)
+        with self._call() as core:
+            core.push(self._prefix(core, tokens, tenant, adapter, media))
+            self.flush(core.timeout)
         return self._service.pin(tokens, expiry, tenant=tenant, adapter=adapter, media=media, tier=tier, pin_id=pin_id)
 
     def pins(self, *, tenant: str | None = None) -> list[Pin]:

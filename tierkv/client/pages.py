@@ -22,7 +22,7 @@ def _flags(count: int, answer: dict[str, Any]) -> list[bool]:
 
 
 class RemotePages(RemoteStore):
-    """The methods of `KeyedStore`. The pages belong to the API key's tenant."""
+    """The methods of `NamedStore`. The pages belong to the API key's tenant."""
 
     def _batches(self, group: int, names: Sequence[str], pages: Sequence[torch.Tensor] = ()) -> Iterator[slice]:
         nbytes = self.layout.groups[group].block_bytes

@@ -11,6 +11,7 @@ from tierkv.client import wire
 from tierkv.client.blocks import SLOW_SECONDS, BlockClient
 from tierkv.client.incoming import staging_for
 from tierkv.client.transport import KeyRefusedError, Transport
+from tierkv.core.parts import Part
 from tierkv.errors import ConfigError, PinError, ServiceError
 from tierkv.expiry import Expiry
 from tierkv.keys import Media, Slot, Tokens, token_array
@@ -92,7 +93,7 @@ class RemoteStore(BlockClient):
         outs, limit = tensors.check_out(layout, out)
         place = tensors.result_device(outs, device, torch.device("cpu"))
 
-        def targets(count: int) -> list[tensors.Part]:
+        def targets(count: int) -> list[Part]:
             return [tensors.target_part(chain, count, given, place) for chain, given in zip(chains, outs, strict=True)]
 
         with self._read_blocks(tokens, _scope(**scope), limit) as (hit, blocks):

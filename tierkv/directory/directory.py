@@ -35,7 +35,7 @@ class Directory:
         self.index, self.tiers, self.backlog = self.placement.index, self.placement.tiers, self.placement.backlog
         self.spilling = Spilling(self.placement)
         self.pins = Pins(self.placement, clock, policy.pin_fraction)
-        self._policy = policy
+        self.policy = policy
 
     def lookup(self, prefix: Prefix) -> Hit:
         return matching.tally(matching.locate(self.placement, prefix), prefix.step)
@@ -50,7 +50,7 @@ class Directory:
         return key in self.index.blocks and self.placement.arriving(self.index.blocks[key])
 
     def begin_store(self, offer: Offer) -> Storing:
-        return Storing(self.placement, offer, self._policy.retention)
+        return Storing(self.placement, offer, self.policy.retention)
 
     def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True, have: int = 0) -> Loading:
         pieces = matching.pieces(self.index, prefix, tokens)
@@ -106,10 +106,10 @@ class Directory:
         return self._delete(chosen, Reason.DELETED)
 
     def delete_idle(self) -> int:
-        if self._policy.max_idle is None or not self.index.blocks:
+        if self.policy.max_idle is None or not self.index.blocks:
             return 0
         used_at = np.array(self.index.used_at)
-        idle = np.flatnonzero((used_at > 0) & (used_at < self.clock.steady() - self._policy.max_idle)).tolist()
+        idle = np.flatnonzero((used_at > 0) & (used_at < self.clock.steady() - self.policy.max_idle)).tolist()
         return self._delete((b for b in idle if not self.placement.pinned(b) and not self.index.holds[b]), Reason.IDLE)
 
     def _delete(self, blocks: Iterable[int], reason: Reason) -> int:

@@ -1,11 +1,11 @@
 """One reload: a pipeline that brings blocks up from wherever they are, in the order of their tokens."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tierkv.directory.matching import Piece
+from tierkv.directory.matching import Piece, Placed
 from tierkv.directory.placement import NoRoom, Placement
-from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.tier import DISK, GPU, HOST, Move, Tier
 
 
@@ -24,14 +24,19 @@ class Loading:
     Room is taken strictly in order and given back as blocks are delivered. So a prefix may be larger than all the
     memory there is, and two loads cannot each sit on half of it. With `deliver`, a block that has no room to stay
     still passes through transit; without, the load ends there. Pieces that end by token `have` are only held.
+    `on_host` passes over copies on the GPU, and reads from the disk into `top` alone.
     """
 
-    def __init__(self, placement: Placement, pieces: list[Piece], top: Tier, deliver: bool, have: int = 0) -> None:
+    def __init__(
+        self, placement: Placement, pieces: list[Piece], top: Tier, deliver: bool, have: int = 0, on_host: bool = False
+    ) -> None:
         self._placement, self._index, self._tiers = placement, placement.index, placement.tiers
         self._held = pieces
         self._pieces = [piece for piece in pieces if piece.end > have]
         self._to_gpu = top is self._tiers.gpu
-        self._deliver = deliver
+        self._deliver, self._visible = deliver, ~GPU if on_host else ~0
+        passes = deliver or self._to_gpu
+        self._read_targets = (top,) if on_host else tuple(t for t in self._tiers.host_side if passes or t.bit == HOST)
         self._waiting = deque(self._pieces)
         self._window: deque[Leased] = deque()
         self._window_bytes = 0
@@ -48,11 +53,6 @@ class Loading:
     @property
     def done(self) -> bool:
         return not self._waiting and not self._window
-
-    @property
-    def awaited(self) -> int:
-        """The block that is to be taken next, if it has been leased."""
-        return self._window[0].piece.block if self._window else NO_BLOCK
 
     @property
     def first_missing(self) -> int | None:
@@ -94,10 +94,10 @@ class Loading:
         moves = []
         while self._waiting and self._window_bytes < window_bytes:
             piece = self._waiting[0]
-            block, where = piece.block, self._index.where[piece.block]
+            block, where = piece.block, self._index.where[piece.block] & self._visible
             tier = self._tiers.fastest[where] or next((t for t in self._tiers.host_side if block in t.filling), None)
             if not tier:
-                room = self._admit(piece, self._read_targets(), window_bytes) if where & DISK else None
+                room = self._admit(piece, self._read_targets, window_bytes) if where & DISK else None
                 if room is None or (room is NoRoom.AT_ALL and not self._may_pass(piece)):
                     self._waiting.clear()
                 if not isinstance(room, Tier):
@@ -113,10 +113,6 @@ class Loading:
         """Whether transit is worth waiting for. An entry on disk may claim a block of any size."""
         transit = self._tiers.transit
         return bool(self._deliver and transit and self._nbytes(piece) <= transit.capacity)
-
-    def _read_targets(self) -> tuple[Tier, ...]:
-        passes = self._deliver or self._to_gpu
-        return tuple(tier for tier in self._tiers.host_side if passes or tier is self._tiers.host)
 
     def _admit(self, piece: Piece, tiers: tuple[Tier, ...], window_bytes: int) -> Tier | NoRoom:
         room: Tier | NoRoom = NoRoom.AT_ALL
@@ -181,7 +177,7 @@ class Loading:
         self._taken += len(batch)
         return batch
 
-    def give_back(self, batch: list[Leased]) -> None:
+    def give_back(self, batch: Iterable[Leased | Placed]) -> None:
         for leased in batch:
             self._window_bytes -= self._nbytes(leased.piece)
             self._placement.unlease_reader(leased.tier, leased.piece.block)

@@ -1,7 +1,7 @@
 """How much of a prompt is stored, where, and why not more. Nothing here changes anything."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 from datetime import UTC, datetime
 from functools import cache
 from itertools import repeat
@@ -11,9 +11,13 @@ from typing import NamedTuple
 from tierkv.directory.index import Index
 from tierkv.directory.placement import Placement
 from tierkv.directory.queues import NO_BLOCK
+from tierkv.directory.tier import Tier
 from tierkv.keys import Chain, Prefix
 from tierkv.layout import Recurrent
 from tierkv.results import TIER_NAMES, Explanation, Hit, Reason
+from tierkv.spans import Spans
+
+NOTHING: Set[bytes] = frozenset()
 
 
 class Piece(NamedTuple):
@@ -23,6 +27,14 @@ class Piece(NamedTuple):
     chain: int
     number: int
     block: int
+
+
+class Placed(NamedTuple):
+    """A piece with leased room in memory."""
+
+    piece: Piece
+    tier: Tier
+    spans: Spans
 
 
 def leading(chain: Chain, stored: Callable[[bytes], object], start: int = 0) -> int:
@@ -86,6 +98,14 @@ def locate(
     return origins(placement, prefix, match(prefix, index.stored, limit), below)
 
 
+def locate_with(placement: Placement, prefix: Prefix, found: Set[bytes], limit: int | None = None) -> Sequence[int]:
+    """As `locate`, counting the blocks that were `found` in the shared tier."""
+    stored = placement.index.stored
+    if below := {key for key in found if not stored(key)}:
+        return origins(placement, prefix, match(prefix, lambda key: key in below or stored(key), limit), below)
+    return locate(placement, prefix, limit)
+
+
 def _places(index: Index, keys: list[bytes]) -> bytes | None:
     """The `where` of each leading block that is stored. None if the tree does not link them as the keys do.
 
@@ -131,10 +151,12 @@ def tally(steps: Sequence[int], step: int, names: Iterable[str] = TIER_NAMES, ha
     return Hit(sum(by_tier.values()), by_tier)
 
 
-def explain(placement: Placement, prefix: Prefix) -> Explanation:
+def explain(placement: Placement, prefix: Prefix, found: Set[bytes] = NOTHING) -> Explanation:
     """Looks only at the prefix's own keys and their siblings, all of which belong to its tenant."""
     index = placement.index
     tokens, chained = match(prefix, index.stored), _chained_tokens(prefix, index.stored)
+    if found and tokens < (tokens := len(locate_with(placement, prefix, found)) * prefix.step) < prefix.whole_tokens:
+        return Explanation(Reason.NEVER_STORED, tokens)  # The shared tier keeps no history.
     if tokens == prefix.whole_tokens:
         return Explanation(Reason.COMPLETE if 0 < tokens == prefix.tokens else Reason.SHORTER_THAN_BLOCK, tokens)
     if gap := _gap(prefix, chained, index.stored):

@@ -3,15 +3,18 @@
 import heapq
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tierkv.clock import Clock
+from tierkv.directory import matching
 from tierkv.directory.placement import Placement
-from tierkv.directory.tier import Tier
+from tierkv.directory.queues import Queues
+from tierkv.directory.tier import GPU, Tier
 from tierkv.errors import InputError, PinError
 from tierkv.expiry import Expiry, Until
+from tierkv.keys import Prefix
 from tierkv.results import Pin
 from tierkv.sizes import format_size
 
@@ -61,6 +64,71 @@ class Pins:
         """A pin in memory holds on the disk too, or it could not outlive the process."""
         disk = self._placement.tiers.disk
         return [pin.tier, disk] if disk and disk is not pin.tier else [pin.tier]
+
+    def grant(
+        self,
+        pin_id: str,
+        layout: bytes,
+        prefix: Prefix,
+        expiry: Expiry | None,
+        tier: Tier | None,
+        admit: Callable[[PinEntry], object] = bool,
+    ) -> PinEntry:
+        """Pins a stored prefix, or extends the pin that has this id. `admit` may refuse a new one by raising."""
+        index, tiers, tokens = self._index, self._placement.tiers, prefix.whole_tokens
+        if not tokens:
+            raise PinError(f"A pin covers whole blocks of {prefix.step} tokens, and this prefix has {prefix.tokens}.")
+        if (stored := matching.match(prefix, index.stored)) < tokens:
+            why = matching.explain(self._placement, prefix)
+            raise PinError(f"Only {stored:,} of the {tokens:,} tokens to pin are stored. {why} Store it first.")
+        tips = tuple(
+            index.blocks[chain.keys[number]]
+            for chain in sorted(prefix.chains, key=lambda chain: chain is not prefix.anchor)
+            for number in (chain.needed(tokens)[-1:] if chain.kind.chained else chain.needed(tokens))
+        )
+        working = (t for t in tiers.named.values() if t.open or t is not tiers.gpu)
+        asked, home = tier.name if tier else None, tier or next(working, tiers.top)
+        if pin := self.entries.get(pin_id):
+            if (pin.tips, pin.asked_tier) != (tips, asked):
+                raise PinError(f"Pin {pin_id!r} is on another prefix or tier. Release it, or choose another id.")
+            self.extend(pin, expiry)
+            return pin
+        admit(pin := PinEntry(pin_id, layout, tips, asked, home, expiry, self._clock.steady()))
+        self.add(pin)
+        for block in self.blocks(pin):
+            self._placement.backlog.note_use(block)
+        return pin
+
+    def stands(self, pin: PinEntry) -> bool:
+        return self.entries.get(pin.id) is pin
+
+    def absent(self, pin: PinEntry, tier: Tier) -> list[int]:
+        return [b for b in self.blocks(pin) if not self._index.where[b] & tier.bit] if self.stands(pin) else []
+
+    def begin_bringing(self, pin: PinEntry) -> list[matching.Piece]:
+        """Sends down those of its blocks that are above its tier. Returns all that a load must wait for."""
+        absent = [block for block in self.absent(pin, pin.tier) if self._index.where[block]]
+        for block in absent:
+            if self._index.where[block] & GPU:
+                self._placement.backlog.to_host.push(block, Queues.EARLY)
+        return sorted(matching.Piece(self._index.end[block], 0, 0, block) for block in absent)
+
+    def want_on_disk(self, pin: PinEntry) -> list[int]:
+        """Has the blocks that the disk lacks written first, and returns them."""
+        absent = self.absent(pin, disk) if (disk := self._placement.tiers.disk) else []
+        for block in reversed(absent):
+            self._placement.backlog.want(block, urgent=True)
+        return absent
+
+    def check_whole(self, pin: PinEntry) -> None:
+        if pin.tier is self._placement.tiers.gpu and not pin.tier.open:
+            raise PinError("The CUDA device has failed, so the gpu tier holds nothing. Make a new pin in a lower tier.")
+        for tier in self.tiers(pin):
+            if absent := self.absent(pin, tier):
+                raise PinError(
+                    f"{len(absent):,} blocks of the prefix could not be brought to the {tier.name} tier in time, "
+                    "so nothing is pinned. They are damaged, or other pins and requests in progress hold the room."
+                )
 
     def add(self, pin: PinEntry, restoring: bool = False) -> None:
         """Takes the pin whole, or raises and changes nothing. The driver then brings its blocks to their tier."""

@@ -179,6 +179,10 @@ class Placement:
             self.give_up(move.block, move.source)
         self._end(move)
 
+    def end_all(self, moves: Iterable[Move], ok: bool) -> None:
+        for move in moves:
+            (self.finish if ok else self.fail)(move)
+
     def cancel(self, move: Move) -> None:
         """The copy was never tried, so its source is as good as it was."""
         self._end(move)

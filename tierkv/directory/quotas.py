@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tierkv.clock import Clock
 from tierkv.directory.directory import Directory, Policy
+from tierkv.directory.pins import PinEntry
 from tierkv.directory.storing import Offer, Storing
 from tierkv.directory.tier import Capacities
 from tierkv.errors import PinError
@@ -134,12 +135,20 @@ class SharedDirectory(Directory):
         blocks = (block for block in self.index.blocks.values() if owner(kinds[block].tenant) == tenant)
         return self._delete([block for block in blocks if model in (None, kinds[block].model)], Reason.DELETED)
 
-    def charge_pin(self, tenant: str, pin_id: str, restoring: bool = False) -> None:
+    def usage(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {"quota_bytes": account.quota.nbytes, "used_bytes": account.nbytes, "blocks": account.blocks}
+            | {"quota_pins": account.quota.pins, "pins": sum(pin in self.pins.entries for pin in account.pins)}
+            for name, account in self.accounts.items()
+        }
+
+    def charge_pin(self, pin: PinEntry, restoring: bool = False) -> None:
         """Raises if the tenant may have no more."""
+        tenant = self.index.kind[pin.tips[0]].tenant
         if not (account := self.accounts.get(owner(tenant))):
             return
         if len(account.pins) >= account.quota.pins and not restoring:
-            account.pins = {pin for pin in account.pins if pin in self.pins.entries}
+            account.pins = {pin_id for pin_id in account.pins if pin_id in self.pins.entries}
             if len(account.pins) >= account.quota.pins:
                 raise PinError(f"Tenant {owner(tenant)!r} may have {account.quota.pins:,} pins. Release one.")
-        account.pins.add(pin_id)
+        account.pins.add(pin.id)

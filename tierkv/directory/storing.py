@@ -139,7 +139,7 @@ class Storing:
         placement.backlog.note_put(block)
         return absent
 
-    def begin(self, max_bytes: int, early: bool = False) -> list[tuple[Piece, Move]]:
+    def begin(self, max_bytes: int, early: bool = False, on_host: bool = False) -> list[tuple[Piece, Move]]:
         """The next copies from the caller. None at all means that it is `done`, or must wait for a move to end.
 
         `early` is while the last ones are still being made. Their end may bring room, so it drops no block.
@@ -152,7 +152,7 @@ class Storing:
             low, nbytes = self._sizes[piece.block]
             room: Tier | NoRoom | None = None
             if index.key[piece.block] and not placement.present(piece.block):
-                targets = placement.tiers.taking(placement.tiers.memory)
+                targets = placement.tiers.taking(placement.tiers.host_side if on_host else placement.tiers.memory)
                 room = placement.admit(piece.block, targets, ahead=min(self._remaining[low], max_bytes))
             if room is NoRoom.YET or (room is NoRoom.AT_ALL and (batch or early)):
                 break

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tierkv.directory.eviction import LeavingOrder
 from tierkv.directory.pages import PagePool
 from tierkv.directory.queues import widen
+from tierkv.errors import InputError
 
 GPU, HOST, TRANSIT, DISK = 1, 2, 4, 8
 
@@ -109,6 +110,11 @@ class Tiers:
     @property
     def disk_open(self) -> bool:
         return self.disk is not None and self.disk.open
+
+    def choose(self, name: str | None) -> Tier | None:
+        if name is not None and name not in tuple(self.named):
+            raise InputError(f"This store has no {name!r} tier. It has: {', '.join(self.named)}.")
+        return None if name is None else self.named[name]
 
     def taking(self, tiers: tuple[Tier, ...]) -> list[Tier]:
         """Those of `tiers` that a block may go to on its way down. Transit leads nowhere while the disk fails."""

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 from tierkv.client.front import FRONT_SETTINGS, FrontStore
 from tierkv.client.options import read_settings
+from tierkv.core.copy import BATCH_BYTES
+from tierkv.core.put import Put
 from tierkv.directory.history import Stage
-from tierkv.directory.matching import Piece
+from tierkv.directory.matching import Placed
 from tierkv.directory.storing import Offer
-from tierkv.directory.tier import Move
 from tierkv.errors import ConfigError, InputError
 from tierkv.keys import Media, Tokens
 from tierkv.paged.blocks import Blocks, Computed, PageTable, cut
-from tierkv.paged.loads import Load
+from tierkv.paged.loads import PagedLoad
 from tierkv.paged.messages import Arena, Copy, PageGroup, Plan, Report, Shard, Task
 from tierkv.paged.request import Request
 from tierkv.results import Hit, Priority, parse_priority
 from tierkv.settings import is_url
 from tierkv.sizes import parse_size
-from tierkv.store.hits import look_up
 from tierkv.store.kvstore import KVStore
-from tierkv.store.traffic import BATCH_BYTES
+from tierkv.store.store import open_core
 
 _PAUSE = 63
 
@@ -71,18 +71,21 @@ class PagedCache:
         self._blocks, self._ranks = Blocks(model, groups, shards, block_tokens), len(shards)
         self._step_bytes = max(1, parse_size(step_bytes, "step_bytes")) * self._ranks
         read_settings(given := {"path": path, **settings}, FRONT_SETTINGS)
-        self.store = (FrontStore if is_url(path) else KVStore)(self._blocks.layout, **given, _shared_arena=True)
-        assert self.store._parts is not None
-        self._parts = self.store._parts
-        self._keys, self._traffic = self.store._keys, self._parts.traffic
-        self._shared, self._directory = self._traffic.shared, self._traffic.shared.directory
-        arena, self._recorder = self._shared.arena, self.store._parts.recorder
+        layout = self._blocks.layout
+        self.store = (
+            FrontStore(layout, **given)
+            if is_url(path)
+            else KVStore(layout, _core=open_core(layout, given, shared_arena=True), _owns_core=True)
+        )
+        assert self.store._core is not None
+        self._core, self._keys = self.store._core, self.store._keys
+        arena, self._recorder = self._core.arena, self._core.recorder
         self._arena = Arena(str(arena.address), arena.tensor.numel(), self._blocks.offsets)
         self._step = self.store.layout.block_tokens
         self._tasks: list[Task] = []
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
-        self._loads: dict[Request, Load] = {}
+        self._loads: dict[Request, PagedLoad] = {}
         self._saving_bytes = 0
         self._arrivals: list[Arrival] | None = None  # A connector that publishes events sets it to a list.
         atexit.register(self.close)
@@ -97,8 +100,7 @@ class PagedCache:
         priority: Priority | str = Priority.NORMAL,
     ) -> Request:
         request = Request(self._keys, tokens, (tenant, adapter, media), parse_priority(priority) is Priority.LOW)
-        with self._shared.lock:
-            self._shared.counters.requested_tokens += len(request.tokens)
+        self._core.count(requested_tokens=len(request.tokens))
         if self._recorder:
             self._recorder.record("load", request._prefix)
         return request
@@ -109,33 +111,27 @@ class PagedCache:
         It is true at once where there is no one to ask, and after a tenth of the timeout whatever happens.
         """
         limit = (len(request.tokens) - 1) // self._step * self._step
-        if (remote := self._parts.remote) and not request._search and have < limit:
+        if (remote := self._core.remote) and not request._search and have < limit:
             request._search = remote.search(request._current_prefix(), limit)
         return not request._search or request._search.done
 
     def lookup(self, request: Request, have: int = 0) -> Hit:
         """The stored tokens past the first `have`. It leaves the last token to be computed, and holds nothing."""
-        prefix, found = request._current_prefix(), request._found()
-        with self._shared.lock:
-            return look_up(self._shared, prefix, found, max(0, len(request.tokens) - 1), have)
+        return self._core.lookup(request._current_prefix(), request._found(), max(0, len(request.tokens) - 1), have)
 
     def load(self, request: Request, tables: Sequence[PageTable], tokens: int, have: int = 0) -> None:
         """Starts to fill the pages of `tokens` tokens after the first `have`. They are ours until `loaded` says."""
         self._check(tables)
         if request in self._loads:
             raise InputError("This request is already being loaded.")
-        with self._shared.lock:
-            self._loads[request] = Load(self._parts, self._blocks, request, (have, have + tokens), tables)
+        self._loads[request] = PagedLoad(self._core, self._blocks, request, (have, have + tokens), tables)
 
     def loaded(self) -> list[tuple[Request, int]]:
         """The loads that have ended, each with the tokens that its pages now hold. Compute the rest."""
         ended = []
-        with self._shared.lock:
-            for request in [request for request, load in self._loads.items() if load.over]:
-                ended.append((request, tokens := self._loads.pop(request).close()))
-                self._announce(request, range(tokens // request._prefix.anchor.group.block_tokens))
-            if ended:
-                self._shared.lock.notify_all()
+        for request in [request for request, load in self._loads.items() if load.over]:
+            ended.append((request, tokens := self._loads.pop(request).close()))
+            self._announce(request, range(tokens // request._prefix.anchor.group.block_tokens))
         return ended
 
     def has_news(self, request: Request, computed: int) -> bool:
@@ -161,19 +157,15 @@ class PagedCache:
             for i, chain in enumerate(prefix.chains)
         ]
         settled = min([request._settled, *((end - 1) // self._step * self._step for end in states)])
-        with self._shared.lock:
-            storing = self._directory.begin_store(
-                Offer(prefix, numbers, request._low, request._prompt_tokens - 1, settled)
-            )
-            try:
-                while self._saving_bytes < self._step_bytes and (batch := storing.begin(BATCH_BYTES)):
-                    self._start_saving(request, tables, batch)
-                request._patience = 0 if storing.settled > request._settled else min(2 * request._patience + 1, _PAUSE)
-                request._pause = request._patience
-                request._settled = min(storing.settled, max(computed, request._settled))
-            finally:
-                storing.close()
-                self._shared.counters.stored_blocks += storing.stored
+        put = Put(self._core, Offer(prefix, numbers, request._low, request._prompt_tokens - 1, settled))
+        try:
+            while self._saving_bytes < self._step_bytes and (batch := put.take(BATCH_BYTES)):
+                self._start_saving(request, tables, put, batch)
+        finally:
+            settled = put.close()
+            self._core.count(stored_blocks=put.progress.stored)
+        request._pause = request._patience = 0 if settled > request._settled else min(2 * request._patience + 1, _PAUSE)
+        request._settled = min(settled, max(computed, request._settled))
 
     def _state_ends(self, tables: Sequence[PageTable]) -> list[int]:
         groups = zip(self.store.layout.groups, tables, strict=True)
@@ -186,17 +178,13 @@ class PagedCache:
         if any((g.token_axis is None) != isinstance(t, dict) for g, t in zip(groups, tables, strict=True)):
             raise InputError("A page table must be a list or, for a recurrent group, a dict of the pages with a state.")
 
-    def _start_saving(self, request: Request, tables: Sequence[PageTable], batch: list[tuple[Piece, Move]]) -> None:
-        copies, nbytes = [], 0
-        for piece, move in batch:
-            assert move.target is not None
-            spans, size = (
-                self._directory.placement.spans(move.target, move.block),
-                self._directory.index.kind[move.block].nbytes,
-            )
+    def _start_saving(self, request: Request, tables: Sequence[PageTable], put: Put, batch: list[Placed]) -> None:
+        copies, nbytes, pieces = [], 0, [item.piece for item in batch]
+        for piece, _, spans in batch:
+            size = request._prefix.chains[piece.chain].kind.nbytes
             filled = self._blocks.filled_bytes[piece.chain] if piece.chain < len(tables) else 0
             for span in cut(spans, filled, size - filled):
-                self._shared.arena.read([span])[:] = 0  # Padding goes to disk too, and must not be someone's old KV.
+                self._core.arena.read([span])[:] = 0  # Padding goes to disk too, and must not be someone's old KV.
             if filled:
                 copies.append(
                     Copy(piece.chain, self._blocks.pages_of(tables[piece.chain], piece.chain, piece.number), spans)
@@ -206,15 +194,15 @@ class PagedCache:
 
         def ending(ok: bool) -> None:
             self._saving_bytes -= nbytes
-            self._traffic.end_moves([move for _, move in batch], ok)
+            put.end(batch, ok)
             prefix = request._prefix
-            self._announce(request, [p.number for p, _ in batch if prefix.chains[p.chain] is prefix.anchor])
+            self._announce(request, [p.number for p in pieces if prefix.chains[p.chain] is prefix.anchor])
             if not ok:
                 request._settled = 0
-            elif self._parts.remote:
+            elif self._core.remote:
                 # The first push starts at token 0: the store may have a head that the shared tier has lost.
-                ends = [piece.end for piece, _ in batch]
-                self._parts.push(prefix, min(request._pushed, min(ends) - 1), max(ends))
+                ends = [piece.end for piece in pieces]
+                self._core.push(prefix, min(request._pushed, min(ends) - 1), max(ends))
                 request._pushed = max(request._pushed, *ends)
 
         self._add_task(False, copies, ending)
@@ -232,47 +220,40 @@ class PagedCache:
     def finish(self, request: Request) -> None:
         """The request has ended or was aborted. A load in progress stops, and is still reported by `loaded`."""
         if load := self._loads.get(request):
-            load.stop()
+            load.load.stop()
         prefix = request._prefix
         if self._recorder and request._computed:
-            priority = Priority.LOW if request._low else Priority.NORMAL
-            self._recorder.record("put", prefix, priority=priority, prompt_tokens=request._prompt_tokens)
-        with self._shared.lock:
-            self._shared.counters.dropped_blocks += max(0, request._computed - request._settled) // self._step
-            if request._settled:
-                # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
-                prompt, nothing = request._prompt_tokens, [()] * len(prefix.chains)
-                output = len(request.tokens) - prompt
-                offer = Offer(prefix, nothing, request._low, prompt - 1, output_tokens=output, stage=Stage.FINISH)
-                self._directory.begin_store(offer).close()
-            self._traffic.pump()
+            self._recorder.record_put(prefix, request._low, request._prompt_tokens)
+        self._core.count(dropped_blocks=max(0, request._computed - request._settled) // self._step)
+        if request._settled:
+            # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
+            prompt, nothing = request._prompt_tokens, [()] * len(prefix.chains)
+            output = len(request.tokens) - prompt
+            offer = Offer(prefix, nothing, request._low, prompt - 1, output_tokens=output, stage=Stage.FINISH)
+            Put(self._core, offer).close()
+        self._core.pump()
         request._computed = request._settled
 
     def plan(self) -> Plan:
         """The copies for the workers to start after this step's forward pass."""
+        for load in self._loads.values():
+            for batch, copies in load.advance(max(self._step_bytes // len(self._loads), 1)):
+                self._add_task(True, copies, partial(load.delivered, batch))
         if self._loads:
-            with self._shared.lock:
-                for load in self._loads.values():
-                    window = max(self._step_bytes // len(self._loads), 1)
-                    for batch, copies in load.advance(window):
-                        self._add_task(True, copies, partial(load.delivered, batch))
-                self._traffic.pump()
+            self._core.pump()
         tasks, self._tasks = self._tasks, []
         return Plan(self._arena, tasks)
 
     def report(self, report: Report) -> None:
         """A block counts as stored, or as loaded, only when every rank has said that it went well."""
-        if not report.ended:
-            return
-        with self._shared.lock:
-            for number, ok in report.ended:
-                pending = self._pending[number]
-                pending.ranks_left, pending.ok = pending.ranks_left - 1, pending.ok and ok
-                if not pending.ranks_left:
-                    self._shared.counters.device_errors += not pending.ok
-                    self._pending.pop(number).ending(pending.ok)
-            self._traffic.pump()
-            self._shared.lock.notify_all()
+        for number, ok in report.ended:
+            pending = self._pending[number]
+            pending.ranks_left, pending.ok = pending.ranks_left - 1, pending.ok and ok
+            if not pending.ranks_left:
+                self._core.count(device_errors=not pending.ok)
+                self._pending.pop(number).ending(pending.ok)
+        if report.ended:
+            self._core.pump()
 
     @property
     def busy(self) -> bool:
@@ -282,9 +263,8 @@ class PagedCache:
     def close(self) -> None:
         """Gives up the copies in flight, for which the store would wait in vain, and closes it. Runs at exit too."""
         atexit.unregister(self.close)
-        with self._shared.lock:
-            while self._pending:
-                self._pending.popitem()[1].ending(False)
-            while self._loads:
-                self._loads.popitem()[1].close()
+        while self._pending:
+            self._pending.popitem()[1].ending(False)
+        while self._loads:
+            self._loads.popitem()[1].close()
         self.store.close()

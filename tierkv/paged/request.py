@@ -4,9 +4,9 @@ from collections.abc import Set
 
 import numpy as np
 
+from tierkv.core.remote_link import Search
+from tierkv.directory.matching import NOTHING
 from tierkv.keys import KeyMaker, Media, Prefix, Tokens, token_array
-from tierkv.store.hits import NOTHING
-from tierkv.store.remote_link import Search
 
 
 class Request:

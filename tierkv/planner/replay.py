@@ -16,8 +16,6 @@ from tierkv.directory import matching
 from tierkv.directory.directory import Directory, Policy
 from tierkv.directory.loading import Loading
 from tierkv.directory.pages import PagePool, page_size
-from tierkv.directory.pins import PinEntry
-from tierkv.directory.queues import Queues
 from tierkv.directory.storing import Offer
 from tierkv.directory.tier import Capacities, Move
 from tierkv.disk.budget import Budget
@@ -225,8 +223,7 @@ class _Driver:
             self._spill()
 
     def _finish(self, moves: list[Move]) -> bool:
-        for move in moves:
-            self._placement.finish(move)
+        self._placement.end_all(moves, ok=True)
         return bool(moves)
 
     def _spill(self) -> bool:
@@ -273,32 +270,15 @@ class _Driver:
         self._spill()
 
     def _pin(self, call: PinCall, prefix: Prefix) -> None:
-        pins, index = self._directory.pins, self._directory.index
+        pins = self._directory.pins
         if call.op == "unpin":
             pins.remove(pins[call.id])
-        elif call.op == "extend_pin" or call.id in pins.entries:
+        elif call.op == "extend_pin":
             pins.extend(pins[call.id], self._clock.expiry(call))
         else:
-            if not 0 < prefix.whole_tokens == matching.match(prefix, index.stored):
-                raise PinError("The prefix is not stored.")
-            needed = [(c, c.needed(prefix.whole_tokens)) for c in prefix.chains]
-            tips = tuple(index.blocks[c.keys[n]] for c, ns in needed for n in (ns[-1:] if c.kind.chained else ns))
-            tier = self._tiers.named.get(call.tier or "", self._tiers.top)
-            pins.add(pin := PinEntry(call.id, b"", tips, call.tier, tier, self._clock.expiry(call), self._clock.wall()))
-            self._bring(pin)
+            pin = pins.grant(call.id, b"", prefix, self._clock.expiry(call), self._tiers.named.get(call.tier or ""))
+            if pin.tier is not self._tiers.disk:
+                self._raise(loading := Loading(self._placement, pins.begin_bringing(pin), pin.tier, deliver=False))
+                loading.close(touch=False)
+            pins.want_on_disk(pin)
         self._spill()
-
-    def _bring(self, pin: PinEntry) -> None:
-        index, backlog, gpu = self._directory.index, self._directory.backlog, self._tiers.gpu
-        blocks = list(self._directory.pins.blocks(pin))
-        for block in reversed(blocks):
-            backlog.note_use(block)
-            backlog.want(block, urgent=True)
-        if pin.tier is not self._tiers.disk:
-            absent = [block for block in blocks if not index.where[block] & pin.tier.bit]
-            for block in absent:
-                if gpu and index.where[block] & gpu.bit:
-                    backlog.to_host.push(block, Queues.EARLY)
-            pieces = sorted(matching.Piece(index.end[block], 0, 0, block) for block in absent)
-            self._raise(loading := Loading(self._placement, pieces, pin.tier, deliver=False))
-            loading.close(touch=False)

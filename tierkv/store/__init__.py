@@ -1,1 +1,1 @@
-"""`KVStore`: carries out the moves that the directory hands out, in one process."""
+"""Adapters: each turns one way of naming blocks into the keys and the puts and loads of a `Core`."""

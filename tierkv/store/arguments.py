@@ -1,6 +1,5 @@
 """Checks of a store's arguments, other than tokens and tensors."""
 
-from tierkv.directory.tier import Tier, Tiers
 from tierkv.errors import InputError
 from tierkv.keys import check_name
 from tierkv.settings import is_seconds
@@ -17,12 +16,6 @@ def seconds_of(timeout: float | None, default: float) -> float:
 def check_start(start: int, tokens: int) -> None:
     if not isinstance(start, int) or not 0 <= start <= tokens:
         raise InputError(f"start must be from 0 to the {tokens} tokens given, not {start!r}.")
-
-
-def tier_named(tiers: Tiers, name: str | None) -> Tier | None:
-    if name is not None and name not in tuple(tiers.named):
-        raise InputError(f"This store has no {name!r} tier. It has: {', '.join(tiers.named)}.")
-    return None if name is None else tiers.named[name]
 
 
 def check_deletion(by_tokens: bool, narrowed: bool, tenant: str | None, model: str | None, everything: bool) -> None:

@@ -1,58 +1,17 @@
-"""The caller's tensors: checked against the layout, and seen as blocks."""
+"""The caller's tensors: checked against the layout, and made for a result."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from tierkv.core.parts import Part
 from tierkv.errors import InputError
-from tierkv.host.streaming import LINE, Cut
+from tierkv.host.streaming import LINE
 from tierkv.keys import Chain, Prefix
 from tierkv.layout import Group, Layout
-from tierkv.spans import Span, Spans
-
-# Copies go through integer views: they keep every bit of a NaN, and torch has few operations for fp8.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-@dataclass(frozen=True)
-class Part:
-    """One group's data: a tensor whose first token is at `start`, or a snapshot for each of some positions."""
-
-    group: Group
-    data: torch.Tensor | Mapping[int, torch.Tensor]
-    start: int = 0
-
-    def numbers(self, tokens: int) -> Container[int]:
-        """The blocks that it has whole."""
-        size = self.group.block_tokens
-        if isinstance(self.data, Mapping):
-            return {position // size - 1 for position in self.data}
-        return range(-(-self.start // size), tokens // size)
-
-    def cut(self, first: int) -> Cut:
-        """Its blocks from one on. A snapshot is cut alone."""
-        size, axis = self.group.block_tokens, self.group.token_axis
-        if isinstance(self.data, Mapping):
-            snapshot = self.data[(first + 1) * size]
-            return Cut(snapshot, 0, 0, snapshot.shape[0] if snapshot.ndim else 1)
-        assert axis is not None
-        return Cut(self.data, axis, first * size - self.start, size)
-
-    def blocks(self, first: int, count: int) -> torch.Tensor:
-        """A view of shape `[count, *block]`. Snapshots come one at a time."""
-        size, axis = self.group.block_tokens, self.group.token_axis
-        if isinstance(self.data, Mapping):
-            view = self.data[(first + 1) * size].detach()[None]
-        else:
-            assert axis is not None
-            view = self.data.detach().narrow(axis, first * size - self.start, count * size)
-            view = view.unflatten(axis, (count, size)).movedim(axis, 0)
-        return view.view(_INTEGERS[self.group.item_bytes])
 
 
 def _check(tensor: object, group: Group, name: str, tokens: range) -> torch.Tensor:
@@ -82,7 +41,7 @@ def source_parts(layout: Layout, kv: Any, tokens: int, start: int) -> list[Part]
         if group.token_axis is not None:
             lengths = range(tokens + 1) if group.reach else range(tokens - start, tokens - start + 1)
             tensor = _check(entry, group, name, lengths)
-            parts.append(Part(group, tensor, tokens - tensor.shape[group.token_axis]))
+            parts.append(Part(tensor, group.token_axis, group.block_tokens, tokens - tensor.shape[group.token_axis]))
             continue
         if not isinstance(entry, Mapping):
             raise InputError(f"{name} must map a token count to the state after that many tokens.")
@@ -93,7 +52,7 @@ def source_parts(layout: Layout, kv: Any, tokens: int, start: int) -> list[Part]
                     f"within the {tokens} tokens."
                 )
             _check(snapshot, group, f"{name}[{position}]", range(1))
-        parts.append(Part(group, entry))
+        parts.append(Part({position // group.block_tokens - 1: state for position, state in entry.items()}))
     return parts
 
 
@@ -130,10 +89,10 @@ def result_device(outs: list[torch.Tensor | None], asked: torch.device | str | N
 def target_part(chain: Chain, tokens: int, out: torch.Tensor | None, device: torch.device) -> Part:
     group, needed = chain.group, chain.needed(tokens)
     if group.token_axis is None:
-        return Part(group, {tokens: _empty(group, 1, device)} if tokens else {})
+        return Part({number: _empty(group, 1, device) for number in needed})
     if out is None:
         out = _empty(group, len(needed) * group.block_tokens, device)
-    return Part(group, out, needed.start * group.block_tokens)
+    return Part(out, group.token_axis, group.block_tokens, needed.start * group.block_tokens)
 
 
 def _empty(group: Group, tokens: int, device: torch.device) -> torch.Tensor:
@@ -148,10 +107,10 @@ def _empty(group: Group, tokens: int, device: torch.device) -> torch.Tensor:
 
 def result(layout: Layout, parts: Sequence[Part], tokens: int) -> Any:
     entries = [
-        part.data
-        if isinstance(part.data, Mapping) or part.group.token_axis is None
-        else part.data.narrow(part.group.token_axis, 0, tokens - part.start)
-        for part in parts
+        {(number + 1) * group.block_tokens: state for number, state in part.data.items()}
+        if isinstance(part.data, Mapping)
+        else part.data.narrow(part.axis, 0, tokens - part.start)
+        for group, part in zip(layout.groups, parts, strict=True)
     ]
     return tuple(entries) if layout._grouped else entries[0]
 
@@ -159,50 +118,3 @@ def result(layout: Layout, parts: Sequence[Part], tokens: int) -> Any:
 def with_spine(parts: list[Part], prefix: Prefix) -> list[Part | None]:
     """A part for each chain. The spine has no bytes worth copying."""
     return [*parts, *[None] * (len(prefix.chains) - len(parts))]
-
-
-def _runs(placed: Sequence[Spans]) -> Iterator[tuple[int, int, Spans]]:
-    """(first, count, spans) for each run of blocks that lie side by side. A scattered block is a run of its own."""
-    first = 0
-    for i, (last, after) in enumerate(zip_longest(placed, placed[1:], fillvalue=Spans()), 1):
-        if len(last) == len(after) == 1 and sum(last[0]) == after[0].offset:
-            continue
-        start = placed[first][0].offset
-        yield first, i - first, last if len(last) > 1 else [Span(start, last[0].end - start)]
-        first = i
-
-
-def _copied_in_host(memory: torch.Tensor, placed: Sequence[Spans], blocks: torch.Tensor, into_arena: bool) -> bool:
-    """Raw bytes are on their way to or from a socket. One thread copies them, and leaves them in its cache."""
-    if blocks.ndim == 2 and blocks.dtype is torch.uint8 and blocks.is_cpu and memory.is_cpu:
-        arena = memory.numpy()
-        for block, spans in zip(blocks.numpy(), placed, strict=True):
-            for span in spans:
-                ours, theirs, block = arena[span.offset : span.end], block[: span.nbytes], block[span.nbytes :]
-                np.copyto(*((ours, theirs) if into_arena else (theirs, ours)))
-        return True
-    return False
-
-
-def write_blocks(memory: torch.Tensor, placed: Sequence[Spans], blocks: torch.Tensor) -> None:
-    """Copies `blocks[i]` to the spans `placed[i]` of a byte tensor."""
-    if _copied_in_host(memory, placed, blocks, into_arena=True):
-        return
-    for first, count, spans in _runs(placed):
-        source = blocks[first : first + count]
-        views = [memory[span.offset : span.end] for span in spans]
-        if len(views) == 1:
-            views[0].view(source.dtype).view(source.shape).copy_(source)
-            continue
-        chunks = source.contiguous().view(-1).view(torch.uint8).split([span.nbytes for span in spans])
-        for view, chunk in zip(views, chunks, strict=True):
-            view.copy_(chunk)
-
-
-def read_blocks(memory: torch.Tensor, placed: Sequence[Spans], blocks: torch.Tensor) -> None:
-    if _copied_in_host(memory, placed, blocks, into_arena=False):
-        return
-    for first, count, spans in _runs(placed):
-        target = blocks[first : first + count]
-        views = [memory[span.offset : span.end] for span in spans]
-        target.copy_((views[0] if len(views) == 1 else torch.cat(views)).view(target.dtype).view(target.shape))

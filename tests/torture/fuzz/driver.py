@@ -44,6 +44,8 @@ def _mutate(data, most, seed):
 
 
 def _instrument(prefixes):
+    for prefix in prefixes:
+        assert prefix in sys.modules, f"the target does not use {prefix}"
     for name, module in list(sys.modules.items()):
         if name.startswith(prefixes):
             owners = [module, *(kind for kind in vars(module).values() if isinstance(kind, type))]

@@ -8,14 +8,18 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent import futures
 from functools import partial
+from typing import TYPE_CHECKING
 
+from tierkv.clock import Deadline
 from tierkv.disk.workers import Workers
 from tierkv.errors import ConfigError
 from tierkv.keys import Prefix
 from tierkv.native.jit import Bytes
 from tierkv.remote.below import Below, Reader, Spot, spots_between
 from tierkv.sizes import MIB
-from tierkv.store.shared import Deadline, Shared
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
 RETRY_SECONDS = 1.0
@@ -42,8 +46,8 @@ class Link:
     After one failure it is down, and every lookup is an instant miss until a probe gets an answer.
     """
 
-    def __init__(self, shared: Shared, below: Below) -> None:
-        self.shared, self.below = shared, below
+    def __init__(self, core: "Core", below: Below) -> None:
+        self.core, self.below = core, below
         self.up = True
         self.finders, self._readers = Workers("find", _THREADS), Workers("fetch", _THREADS)
         self._closing = threading.Event()
@@ -53,7 +57,7 @@ class Link:
     def check(self) -> None:
         """At the start a refusal is an error, and an outage is not."""
         checking = self.finders.submit(lambda _: self.below.check())
-        if not futures.wait([checking], Deadline(self.shared.timeout).left).done:
+        if not futures.wait([checking], Deadline(self.core.timeout).left).done:
             self.fail(None)
         elif isinstance(error := checking.exception(), ConfigError):
             raise ConfigError(str(error))
@@ -61,9 +65,9 @@ class Link:
             self.fail(error)
 
     def fail(self, error: Exception | None) -> None:
-        with self.shared.lock:
+        with self.core.lock:
             was_up, self.up = self.up, False
-            self.shared.counters.remote_errors += 1
+            self.core.counters.remote_errors += 1
         if was_up and not self._closing.is_set():
             why = self.below.describe(error) if error else "It did not answer in time."
             _log.warning("The %s gives misses until it is back. %s", self.below.name, why)
@@ -94,8 +98,7 @@ class Link:
         try:
             while started and is_whole:
                 if not futures.wait([started[0]], deadline.left).done:
-                    with self.shared.lock:
-                        self.shared.counters.timeouts += 1
+                    self.core.count(timeouts=1)
                     if not answered:
                         self.fail(None)
                     return
@@ -111,15 +114,14 @@ class Link:
     def _read(
         self, reader: Reader, wave: Sequence[Spot], deadline: Deadline, _: object
     ) -> tuple[dict[bytes, Bytes], bool]:
-        with self.shared.lock:
-            wave = [spot for spot in wave if not self.shared.directory.index.stored(spot.key)]
+        with self.core.lock:
+            wave = [spot for spot in wave if not self.core.directory.index.stored(spot.key)]
         try:
             blocks, damaged = reader(wave) if wave and self.up and deadline.left else ({}, 0)
         except Exception as error:
             self.fail(error)
             return {}, False
-        with self.shared.lock:
-            self.shared.counters.damaged_blocks += damaged
+        self.core.count(damaged_blocks=damaged)
         return blocks, len(blocks) == len(wave)
 
     def close(self) -> None:
@@ -137,7 +139,7 @@ class Search:
     """A lookup, under way, of the blocks in a prefix's first `limit` tokens that the store lacks."""
 
     def __init__(self, link: Link, prefix: Prefix, limit: int) -> None:
-        self._link, self._seconds = link, link.shared.timeout / 10
+        self._link, self._seconds = link, link.core.timeout / 10
         self._deadline = Deadline(self._seconds)
         self._found: list[bytes] = []
         self._silence: Deadline | None = None  # Since the question that is still unanswered was asked.
@@ -145,12 +147,12 @@ class Search:
         self._running = link.finders.submit(lambda _: self._run(prefix, limit))
 
     def _run(self, prefix: Prefix, limit: int) -> None:
-        link, shared = self._link, self._link.shared
+        link, core = self._link, self._link.core
         if not (link.up and self._deadline.left):
             return
         every = spots_between(prefix, 0, limit)
-        with shared.lock:
-            lacking = [spot for spot in every if not shared.directory.index.stored(spot.key)]
+        with core.lock:
+            lacking = [spot for spot in every if not core.directory.index.stored(spot.key)]
         self._silence = Deadline(self._seconds / 2)
         try:
             for keys in link.below.find(prefix, lacking, limit):
@@ -169,8 +171,7 @@ class Search:
         """Waits until it is `done`, and gives the keys that were found by then."""
         if self._result is None:
             if not futures.wait([self._running], self._deadline.left).done:
-                with self._link.shared.lock:
-                    self._link.shared.counters.timeouts += 1
+                self._link.core.count(timeouts=1)
                 if self._silence and not self._silence.left:
                     self._link.fail(None)
             self._result = frozenset(self._found)

@@ -2,20 +2,21 @@
 
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tierkv.directory.tier import Move
 from tierkv.disk.record import HEADER_BYTES, unpack_record
 from tierkv.disk.shelf import Shelf
 from tierkv.disk.workers import Bench, Workers
-from tierkv.store.shared import Shared
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
 _READS_A_THREAD, _MOST_READS = 3, 16
-_LEAST_PATIENCE = 1.0
+LEAST_PATIENCE = 1.0
 
 
 class _Read(NamedTuple):
@@ -27,10 +28,9 @@ class _Read(NamedTuple):
 class DiskReader:
     """Its threads are not the encoders', so that a reload never queues behind writes."""
 
-    def __init__(self, shared: Shared, shelf: Shelf, threads: int, after_read: Callable[[], None]) -> None:
-        self._shared = shared
+    def __init__(self, core: "Core", shelf: Shelf, threads: int) -> None:
+        self._core = core
         self._shelf = shelf
-        self._after_read = after_read
         self._reads: dict[int, _Read] = {}  # By block, oldest first.
         self._last_end = 0.0
         # While some threads decode, the others keep the device busy with the blocks that come next.
@@ -38,11 +38,7 @@ class DiskReader:
         self.workers = Workers("read", self._threads)
 
     def _is_long_ago(self, when: float) -> bool:
-        return time.monotonic() - when > max(self._shared.timeout, _LEAST_PATIENCE)
-
-    def is_overdue(self, block: int) -> bool:
-        """Whether the block's read has taken longer than a load would wait. Called with the lock held."""
-        return block in self._reads and self._is_long_ago(self._reads[block].asked_at)
+        return time.monotonic() - when > max(self._core.timeout, LEAST_PATIENCE)
 
     def _all_are_stuck(self) -> bool:
         if len(self._reads) < self._threads or not self._is_long_ago(self._last_end):
@@ -55,14 +51,18 @@ class DiskReader:
             for block, read in list(self._reads.items()):
                 if read.future.cancel():
                     del self._reads[block]
-                    self._shared.directory.placement.cancel(read.move)
-            self._shared.lock.notify_all()
+                    self._core.directory.placement.cancel(read.move)
+            self._core.lock.notify_all()
 
-    def start(self, move: Move) -> None:
+    def start(self, moves: list[Move]) -> None:
         """Called with the lock held."""
+        for move in moves:
+            self._start(move)
+
+    def _start(self, move: Move) -> None:
         assert move.source is not None
         assert move.target is not None
-        shared, placement = self._shared, self._shared.directory.placement
+        core, placement = self._core, self._core.directory.placement
         if self._all_are_stuck():
             placement.cancel(move)
             return
@@ -71,7 +71,7 @@ class DiskReader:
 
         def read(bench: Bench) -> None:
             try:
-                with shared.arena.writing(spans) as out:
+                with core.arena.writing(spans) as out:
                     seals = self._shelf.seals
                     record = self._shelf.read(address, out.size + HEADER_BYTES + seals.record_extra, bench.scratch)
                     unpack_record(bench.codec, key, seals.open_record(key, record), out)
@@ -84,11 +84,11 @@ class DiskReader:
         self._reads[move.block] = _Read(move, time.monotonic(), self.workers.submit(read))
 
     def _end(self, move: Move, ok: bool) -> None:
-        shared, placement = self._shared, self._shared.directory.placement
-        with shared.lock:
+        core, placement = self._core, self._core.directory.placement
+        with core.lock:
             self._reads.pop(move.block, None)
             self._last_end = time.monotonic()
             (placement.finish if ok else placement.fail)(move)
-            shared.counters.damaged_blocks += not ok
-            shared.lock.notify_all()
-            self._after_read()
+            core.counters.damaged_blocks += not ok
+            core.lock.notify_all()
+            core.step()

@@ -5,19 +5,22 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tierkv.directory.placement import NoRoom
+from tierkv.clock import Deadline
+from tierkv.core.disk import geometry
+from tierkv.core.load import Load
+from tierkv.core.remote_link import RETRY_SECONDS, waves
+from tierkv.directory.matching import Piece
 from tierkv.directory.queues import Queues
-from tierkv.directory.tier import DISK, GPU, Tier
+from tierkv.directory.tier import GPU
 from tierkv.errors import RemoteError
 from tierkv.keys import Prefix
 from tierkv.native.jit import Bytes
 from tierkv.remote.below import Batch, Below, Spot, spots_between
-from tierkv.store.disk_tier import geometry
-from tierkv.store.pulling import nap
-from tierkv.store.remote_link import RETRY_SECONDS, waves
-from tierkv.store.shared import Deadline
-from tierkv.store.traffic import Traffic
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
 _MAX_KEYS = 2**19
@@ -42,9 +45,9 @@ class Pusher:
     store before it is sent, so a slow server ties up no room. Its public methods are called with the lock held.
     """
 
-    def __init__(self, traffic: Traffic, below: Below) -> None:
-        self._traffic, self._below, self._shared = traffic, below, traffic.shared
-        self._placement, self._index = traffic.shared.directory.placement, traffic.shared.directory.index
+    def __init__(self, core: "Core", below: Below) -> None:
+        self._core, self._below = core, below
+        self._placement, self._index = core.directory.placement, core.directory.index
         self._jobs: deque[_Job] = deque()
         self._keys = self._tickets = self._tries = self._failed_try = 0
         self._error = ""  # Why the last try failed, if it did.
@@ -62,7 +65,7 @@ class Pusher:
             oldest = self._jobs[1]  # The first is being written.
             del self._jobs[1]
             self._keys -= oldest.keys
-            self._shared.counters.remote_dropped_blocks += (oldest.last - oldest.first) // oldest.prefix.step
+            self._core.counters.remote_dropped_blocks += (oldest.last - oldest.first) // oldest.prefix.step
         self._wake.set()
 
     def flush(self, deadline: Deadline) -> None:
@@ -73,7 +76,7 @@ class Pusher:
 
         if not written():
             self._hurry.set()
-            self._traffic.wait_until(lambda: written() or self._failed_try > tries, deadline)
+            self._core.wait_until(lambda: written() or self._failed_try > tries, deadline)
         if not written():
             why = self._error or "It did not finish in time."
             raise RemoteError(f"The {self._below.name} has not taken all the blocks. {why}")
@@ -81,7 +84,7 @@ class Pusher:
     def settle(self, deadline: Deadline) -> bool:
         """Waits until no block that was read from the store before now can still reach the server."""
         wave = self._wave
-        return wave is None or self._traffic.wait_until(lambda: self._wave is not wave, deadline)
+        return wave is None or self._core.wait_until(lambda: self._wave is not wave, deadline)
 
     def stop(self) -> None:
         """Called without the lock. A thread that is stuck on the network is left to end by itself."""
@@ -99,7 +102,7 @@ class Pusher:
                     self._hurry.wait(RETRY_SECONDS)
 
     def _try(self, job: _Job) -> bool:
-        with self._shared.lock:
+        with self._core.lock:
             self._tries += 1
             self._hurry.clear()
         try:
@@ -109,18 +112,18 @@ class Pusher:
             error = self._below.describe(failure)
         if error and not (self._error or self._stopping):
             _log.warning("The %s takes no writes. They will be tried again. %s", self._below.name, error)
-        with self._shared.lock:
+        with self._core.lock:
             self._error = error
             if error:
                 self._failed_try = self._tries
-                self._shared.counters.remote_errors += 1
+                self._core.counters.remote_errors += 1
             else:
                 self._keys -= self._jobs.popleft().keys
-            self._shared.lock.notify_all()
+            self._core.lock.notify_all()
         return not error
 
     def _push(self, job: _Job) -> None:
-        prefix, index, lock = job.prefix, self._index, self._shared.lock
+        prefix, index, lock = job.prefix, self._index, self._core.lock
         every = spots_between(prefix, job.first, job.last)
         with lock:
             known = [spot for spot in every if prefix.chains[spot.chain].kind.chained or spot.key in index.blocks]
@@ -137,8 +140,7 @@ class Pusher:
                     self._wave = None
                     lock.notify_all()
             if end is not None:
-                with lock:
-                    self._shared.counters.remote_dropped_blocks += sum(spot.end >= end for spot in missing)
+                self._core.count(remote_dropped_blocks=sum(spot.end >= end for spot in missing))
                 return
 
     def _send(self, prefix: Prefix, wave: Sequence[Spot]) -> int | None:
@@ -164,7 +166,7 @@ class Pusher:
                 placement.arriving(b) or b in outbox or any(b in tier.filling for tier in placement.tiers.host_side)
                 for b in filter(None, (index.blocks.get(spot.key) for spot in wave))
             ):
-                nap(self._traffic, Deadline(RETRY_SECONDS))
+                self._core.nap(Deadline(RETRY_SECONDS))
 
         wait_while_moving()
         for block in (index.stored(spot.key) for spot in wave):
@@ -174,37 +176,15 @@ class Pusher:
         wait_while_moving()
 
     def _copy(self, key: bytes) -> Bytes | None:
-        """A block's bytes, from wherever on the host's side it is. That is not a use of it."""
-        placement, lock = self._placement, self._shared.lock
-        with lock:
-            if not (block := self._index.stored(key)):
+        """A block's bytes. That is no use of it: one that is only on disk passes through, and displaces nothing."""
+        core, tiers = self._core, self._placement.tiers
+        with core.lock:
+            if self._stopping or not (block := self._index.stored(key)):
                 return None
-            placement.hold(block)
-            tier = self._lease(block)
-            spans = tier and placement.spans(tier, block)
-        try:
-            return self._shared.arena.read(spans).copy() if spans else None
-        finally:
-            with lock:
-                if tier:
-                    placement.unlease(tier, block)
-                placement.release(block)
-
-    def _lease(self, block: int) -> Tier | None:
-        """A block that is only on disk is read into transit, where it displaces nothing."""
-        placement, where, tiers = self._placement, self._index.where, self._placement.tiers
-        deadline = Deadline(self._shared.timeout)
-        while not (tier := next((t for t in tiers.host_side if where[block] & t.bit or block in t.filling), None)):
-            if self._stopping or not (where[block] & DISK and tiers.transit and self._traffic.reader):
-                return None
-            if isinstance(room := placement.reserve(tiers.transit, block), Tier):
-                self._traffic.reader.start(placement.begin(block, tiers.disk, room))
-            elif room is NoRoom.AT_ALL or not nap(self._traffic, deadline):
-                return None
-        placement.lease(tier, block)
-        while block in tier.filling and nap(self._traffic, deadline):
-            pass
-        if where[block] & tier.bit:
-            return tier
-        placement.unlease(tier, block)
-        return None
+            load = Load(core).hold([Piece(1, 0, 0, block)], tiers.host_side[-1], on_host=True)
+        with load:
+            batch = load.await_batch(core.nap)
+            try:
+                return core.arena.read(batch[0].spans).copy() if batch else None
+            finally:
+                load.end(batch)

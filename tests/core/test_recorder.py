@@ -10,8 +10,8 @@ from tests.support.kv import LAYOUT, kv_for
 from tests.support.service import serving
 from tierkv import ConfigError, KVStore, Sliding, connect
 from tierkv.cli.main import main
-from tierkv.store import recorder
-from tierkv.store.keyed import KeyedStore
+from tierkv.core import recorder
+from tierkv.store.named import NamedStore
 
 A, B = [11111] * 9, [22222] * 9
 
@@ -72,7 +72,7 @@ def test_the_service_records_its_clients_alike(trace, capsys):
 
 def test_a_batch_of_named_pages_is_joined_to_its_head_though_the_store_has_dropped_that(trace, capsys):
     page = torch.zeros(LAYOUT.block_bytes // 2).bfloat16()
-    with KeyedStore(LAYOUT, host=2 * LAYOUT.block_bytes, trace=trace) as store:
+    with NamedStore.open(LAYOUT, host=2 * LAYOUT.block_bytes, trace=trace) as store:
         for names, after in (("a", None), ("xy", None), ("bc", "a"), ("vw", None)):
             store.put_pages(0, list(names), [page] * len(names), after=after)
         assert not any(store.has_pages(0, list("cd")))

@@ -8,20 +8,23 @@ import bisect
 import contextlib
 from collections.abc import Callable, Iterator, Set
 from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING
 
+from tierkv.clock import Deadline
+from tierkv.core.remote_link import Link, Search
+from tierkv.core.remote_reads import Pull
+from tierkv.core.remote_writes import Pusher
 from tierkv.directory.history import Stage
-from tierkv.directory.matching import match
+from tierkv.directory.matching import NOTHING, match
 from tierkv.directory.storing import Offer
 from tierkv.disk.workers import Workers
 from tierkv.errors import ConfigError, RemoteError
 from tierkv.keys import Prefix
 from tierkv.remote.below import Batch, Below, spots
-from tierkv.store.hits import NOTHING
-from tierkv.store.pulling import Pull
-from tierkv.store.pushing import Pusher
-from tierkv.store.remote_link import Link, Search
-from tierkv.store.shared import Deadline
-from tierkv.store.traffic import Traffic
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
 
 _PULLERS = 4
 
@@ -29,12 +32,12 @@ _PULLERS = 4
 class RemoteTier:
     """Only `flush` and `delete` raise. Call it without the lock, unless a method says otherwise."""
 
-    def __init__(self, traffic: Traffic, below: Below) -> None:
-        self._traffic, self._shared, self._directory = traffic, traffic.shared, traffic.shared.directory
-        self._link, self._pusher = Link(traffic.shared, below), Pusher(traffic, below)
+    def __init__(self, core: "Core", below: Below) -> None:
+        self._core, self._directory = core, core.directory
+        self._link, self._pusher = Link(core, below), Pusher(core, below)
         self._pullers = Workers("pull", _PULLERS)
         self._deletions: list[tuple[str | None, str | None]] = []  # The model and tenant of each in progress.
-        self._shared.counters.hit_tokens["remote"] = 0
+        self._core.counters.hit_tokens["remote"] = 0
 
     def check(self) -> None:
         if not self._directory.tiers.host_side:
@@ -51,7 +54,7 @@ class RemoteTier:
         """Starts a lookup, unless the answer could add nothing. It does not wait."""
         limit = prefix.whole_tokens if limit is None else min(prefix.whole_tokens, limit - limit % prefix.step)
         limit = self._fitting(prefix, limit)
-        with self._shared.lock:
+        with self._core.lock:
             worthwhile = self._readable(prefix) and match(prefix, self._directory.index.stored, limit) < limit
         return Search(self._link, prefix, limit) if worthwhile else None
 
@@ -72,14 +75,14 @@ class RemoteTier:
 
     def pull(self, prefix: Prefix, limit: int | None = None) -> Set[bytes]:
         """Brings in what would lengthen the hit, as far as there is room and time, and returns its keys."""
-        deadline = Deadline(self._shared.timeout)
+        deadline = Deadline(self._core.timeout)
         return self._pull(prefix, self.find(prefix, limit), limit, deadline, None)
 
     def pull_behind(
-        self, prefix: Prefix, found: Set[bytes], limit: int | None, then: Callable[[Set[bytes]], None]
+        self, prefix: Prefix, found: Set[bytes], limit: int | None, then: Callable[[Set[bytes]], object]
     ) -> Future[Set[bytes]]:
         """Does not wait. `then` gets the keys with the lock held, before any of their blocks can be evicted."""
-        deadline = Deadline(self._shared.timeout)
+        deadline = Deadline(self._core.timeout)
         return self._pullers.submit(lambda _: self._pull(prefix, found, limit, deadline, then))
 
     def _pull(
@@ -88,9 +91,9 @@ class RemoteTier:
         found: Set[bytes],
         limit: int | None,
         deadline: Deadline,
-        then: Callable[[Set[bytes]], None] | None,
+        then: Callable[[Set[bytes]], object] | None,
     ) -> Set[bytes]:
-        lock, stored = self._shared.lock, self._directory.index.stored
+        lock, stored = self._core.lock, self._directory.index.stored
         with lock:
             usable = found and deadline.left and self._readable(prefix)
             tokens = match(prefix, lambda key: key in found or stored(key), limit) if usable else 0
@@ -101,24 +104,23 @@ class RemoteTier:
                 return NOTHING
             numbers = [{spot.number for spot in wanted if spot.chain == n} for n in range(len(prefix.chains))]
             # From here the directory knows the blocks, so a deletion reaches them while they are on their way.
-            storing = self._directory.begin_store(Offer(prefix, numbers, prompt_tokens=tokens, stage=Stage.PREFETCH))
-        pull = Pull(self._traffic, prefix, storing, deadline, behind=then is not None)
+            offer = Offer(prefix, numbers, prompt_tokens=tokens, stage=Stage.PREFETCH)
+            pull = Pull(self._core, offer, partial(self._core.nap if then else self._core.wait, deadline))
         try:
             with contextlib.closing(self._link.read(prefix, tokens, wanted, deadline)) as waves:
                 pull.run(waves)
         finally:
             with lock:
-                storing.close()
+                pull.put.close()
                 if then:
                     then(pull.keys)
-                lock.notify_all()
         return pull.keys
 
     def push(self, prefix: Prefix, first: int = 0, last: int | None = None) -> None:
         """Queues the NORMAL blocks that end after token `first` and by `last`. It does not wait, lock held or not."""
         last = prefix.whole_tokens if last is None else min(last, prefix.whole_tokens)
         if first < last:
-            with self._shared.lock:
+            with self._core.lock:
                 self._pusher.add(prefix, first, last)
 
     def flush(self, deadline: Deadline) -> None:
@@ -129,26 +131,25 @@ class RemoteTier:
     def barring_pulls(self, prefix: Prefix | None, model: str | None, tenant: str | None) -> Iterator[None]:
         """Keeps blocks from coming back between their deletion from the store and their deletion here."""
         scope = (prefix.anchor.kind.model, prefix.anchor.kind.tenant) if prefix else (model, tenant)
-        with self._shared.lock:
+        with self._core.lock:
             self._deletions.append(scope)
         try:
             yield
         finally:
-            with self._shared.lock:
+            with self._core.lock:
                 self._deletions.remove(scope)
 
     def delete(self, prefix: Prefix | None, model: str | None, tenant: str | None) -> int:
         """The store must have let go of the blocks already, so that no later write can have them."""
         below, why = self._link.below, "A write to it did not end in time."
-        with self._shared.lock:
-            settled = self._pusher.settle(Deadline(self._shared.timeout))
+        with self._core.lock:
+            settled = self._pusher.settle(Deadline(self._core.timeout))
         try:
             if settled:
                 return below.delete(prefix, model, tenant)
         except Exception as error:
             why = below.describe(error)
-        with self._shared.lock:
-            self._shared.counters.remote_errors += 1
+        self._core.count(remote_errors=1)
         raise RemoteError(
             f"The blocks are gone from this store, but the {below.name} may still have them. {why} "
             "Delete them again when it is back."

@@ -10,7 +10,7 @@ import torch
 from tests.support.audit import audit_idle
 from tests.support.damage import damage_block
 from tierkv import InputError, Latent, Layout, Recurrent
-from tierkv.store.keyed import KeyedStore
+from tierkv.store.named import NamedStore
 
 TOKENS = 16
 SHAPE = (4, TOKENS, 256)
@@ -55,7 +55,7 @@ def reopen(request, tmp_path):
     def reopen(between=lambda: None, disk="32MiB"):
         close()
         between()
-        stores.append(KeyedStore(LAYOUT, tmp_path, host=request.param, disk=disk))
+        stores.append(NamedStore.open(LAYOUT, tmp_path, host=request.param, disk=disk))
         return stores[-1]
 
     yield reopen
@@ -107,7 +107,7 @@ def test_unlinked_pages_outlive_the_ones_before_them(reopen, tmp_path):
 
 def test_pages_may_be_named_in_any_order():
     chance, pool = random.Random(1), {name: page(name) for name in names("a", 8)}
-    with KeyedStore(LAYOUT, host="2MiB") as store:
+    with NamedStore.open(LAYOUT, host="2MiB") as store:
         for _ in range(40):
             batch = chance.sample(list(pool), 5)
             assert store.put_pages(0, batch, [pool[name] for name in batch], linked=False) == 5

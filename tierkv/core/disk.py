@@ -3,10 +3,16 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import lmdb
 import numpy as np
 
+from tierkv.clock import Deadline
+from tierkv.core.disk_reads import DiskReader
+from tierkv.core.disk_writes import Encoder, WriteBehind
+from tierkv.core.pins import SavedPins
 from tierkv.directory.restoring import Found, restore
 from tierkv.directory.tier import Tier
 from tierkv.disk import codec, shard
@@ -22,15 +28,13 @@ from tierkv.errors import ConfigError, DiskError, FolderError
 from tierkv.keys import Kind
 from tierkv.layout import MAX_NAME_BYTES, Group
 from tierkv.settings import DEFAULT_DISK_BYTES, Settings
-from tierkv.sizes import format_size
-from tierkv.store.disk_reader import DiskReader
-from tierkv.store.encoding import Encoder
-from tierkv.store.saved_pins import SavedPins
-from tierkv.store.shared import Deadline, Shared
-from tierkv.store.traffic import Traffic
-from tierkv.store.write_behind import WriteBehind
+from tierkv.sizes import MIB, format_size
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
+_WARM_BYTES = 256 * MIB
 _COLUMNS = ("key", "parent", "chained", "end", "low", "used_at")
 
 
@@ -41,17 +45,20 @@ def geometry(group: Group) -> Geometry:
     return Geometry(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]), group.item_bytes)
 
 
-def _largest_record(groups: Sequence[Group], seals: Seals) -> int:
-    name = "x" * MAX_NAME_BYTES
-    nbytes = max(group.block_bytes for group in groups)
-    return footprint(nbytes + HEADER_BYTES + seals.record_extra, Kind(name, name, nbytes, True), seals)
+def _most_bytes(seals: Seals, kind: Kind) -> int:
+    """What a block takes of the files if it does not compress."""
+    return footprint(kind.nbytes + HEADER_BYTES + seals.record_extra, kind, seals)
 
 
-def _check_cap(cap: int, groups: Sequence[Group], seals: Seals) -> None:
-    largest = _largest_record(groups, seals)
+def _largest_record(nbytes: int, seals: Seals) -> int:
+    return _most_bytes(seals, Kind("x" * MAX_NAME_BYTES, "x" * MAX_NAME_BYTES, nbytes, True))
+
+
+def _check_cap(cap: int, largest_block: int, seals: Seals) -> None:
+    largest = _largest_record(largest_block, seals)
     if Budget.of(cap, largest).record_bytes < largest:
         raise ConfigError(
-            f"disk={cap:,} bytes is too small for one block of {max(g.block_bytes for g in groups):,} bytes and the "
+            f"disk={cap:,} bytes is too small for one block of {largest_block:,} bytes and the "
             f"files around it. Give it at least {format_size(least_cap(largest) * 21 // 20)}, or 0 to turn it off."
         )
 
@@ -70,45 +77,44 @@ def _found(shelf: Shelf) -> Found:
 
 
 class DiskTier:
-    def __init__(self, settings: Settings, groups: Sequence[Group]) -> None:
+    def __init__(self, core: "Core", settings: Settings, largest_block: int) -> None:
         assert settings.path is not None
         self._seals = seals = Seals(settings.encryption_keys)
         if settings.disk:
-            _check_cap(settings.disk, groups, seals)
-        self._settings, self._groups = settings, groups
+            _check_cap(settings.disk, largest_block, seals)
+        self._core, self._settings, self._largest_block = core, settings, largest_block
         self.folder = Folder(settings.path, owner=True, encrypted=bool(seals.keyring))
         self.cap = settings.disk or max(self.folder.recorded_cap or 0, 0) or DEFAULT_DISK_BYTES
         pins = self.folder.pins_path
-        self.budget = Budget.of(self.cap, _largest_record(groups, seals), needed_bytes(pins))
+        self.budget = Budget.of(self.cap, _largest_record(largest_block, seals), needed_bytes(pins))
         self._shelf = Shelf(self.folder, self.budget, seals)
         self._pin_file = PinFile(pins, self.budget.pin_bytes, seals)
         self._shapes: dict[int, Geometry] = {}
-        self._traffic: Traffic | None = None
+        self._is_running = False
 
-    def most_bytes(self, kind: Kind) -> int:
-        """What a block takes of the files if it does not compress."""
-        return footprint(kind.nbytes + HEADER_BYTES + self._seals.record_extra, kind, self._seals)
-
-    def add_groups(self, groups: Sequence[Group]) -> None:
-        """Teaches the writer the blocks of one more layout. Raises ConfigError if one cannot fit."""
-        _check_cap(self.cap, groups, self._seals)
-        if _largest_record(groups, self._seals) > self.budget.shard_fill:
+    def _check_fit(self, nbytes: int) -> None:
+        _check_cap(self.cap, nbytes, self._seals)
+        if _largest_record(nbytes, self._seals) > self.budget.shard_fill:
             raise ConfigError(
-                f"A block of {max(g.block_bytes for g in groups):,} bytes does not fit the files of this disk tier, "
+                f"A block of {nbytes:,} bytes does not fit the files of this disk tier, "
                 f"which hold {format_size(self.budget.shard_fill)} each. Lower block_tokens, or raise disk."
             )
+
+    def add_groups(self, groups: Sequence[Group]) -> None:
+        self._check_fit(max(group.block_bytes for group in groups))
         # Two groups with blocks of one size share a geometry. That is as lossless, and costs a little ratio at most.
         for group in groups:
             self._shapes.setdefault(group.block_bytes, geometry(group))
 
-    def open(self, traffic: Traffic, layout: bytes) -> None:
+    def open(self, layout: bytes) -> None:
         """Brings the directory up to date with the files, fits them to the cap, and starts the threads."""
-        shared = traffic.shared
-        self.pins = SavedPins(shared, self._pin_file)
-        self.add_groups(self._groups)
-        self.writer = WriteBehind(shared, self._shelf, self.pins)
+        core, settings, seals = self._core, self._settings, self._seals
+        self._check_fit(self._largest_block)
+        core.directory.record_bytes = partial(_most_bytes, seals)
+        self.pins = SavedPins(core, self._pin_file)
+        self.writer = WriteBehind(core, self._shelf, self.pins)
         try:
-            self._recover(traffic, layout)
+            self._recover(layout)
         except (OSError, lmdb.Error) as error:
             raise FolderError(f"Cannot open the cache in {self.folder.path}: {error}") from error
         try:
@@ -117,19 +123,20 @@ class DiskTier:
             _log.warning("Cannot write to %s: %s", self.folder.path, error)
         codec.warm_up()
         shard.warm_up()
+        tiers = core.directory.tiers
+        if tiers.transit and (stored := tiers.last.used):
+            # So that the first reload after a restart does not wait for page faults too.
+            core.arena.touch(tiers.transit.capacity + min(2 * stored, _WARM_BYTES))
+        self.reader = DiskReader(core, self._shelf, settings.codec_threads)
+        self.writer.start(Encoder(core, seals, self._shapes, settings.codec, settings.codec_threads))
+        self._is_running = True
 
-        def step() -> None:
-            traffic.step_prefetches(on_device=False)
-            self.writer.wake_if_needed()
+    def check_stalls(self) -> None:
+        self.writer.check_stall()
+        self.reader.check_stall()
 
-        traffic.reader = DiskReader(shared, self._shelf, self._settings.codec_threads, step)
-        traffic.writer = self.writer
-        settings = self._settings
-        self.writer.start(Encoder(shared, self._seals, self._shapes, settings.codec, settings.codec_threads), step)
-        self._traffic = traffic
-
-    def _recover(self, traffic: Traffic, layout: bytes) -> None:
-        directory, counters = traffic.shared.directory, traffic.shared.counters
+    def _recover(self, layout: bytes) -> None:
+        directory, counters = self._core.directory, self._core.counters
         disk = directory.tiers.disk
         assert disk is not None
         counters.damaged_files += self.folder.marker_is_damaged
@@ -148,14 +155,14 @@ class DiskTier:
             )
         if self._shelf.needs_repacking:
             try:
-                self._repack(traffic.shared, disk)
+                self._repack(disk)
             except (OSError, lmdb.Error) as error:
                 _log.warning("%s stays above its cap until it is next opened: %s", self.folder.path, error)
         self.writer.note_losses()
 
-    def _repack(self, shared: Shared, disk: Tier) -> None:
+    def _repack(self, disk: Tier) -> None:
         self.writer.empty_trash()
-        directory = shared.directory
+        directory = self._core.directory
         blocks = {disk.place[block]: block for block in directory.index.blocks.values() if disk.size[block]}
         try:
             for old, new in self._shelf.repack(lambda address: disk.pins[blocks[address]] > 0):
@@ -165,13 +172,11 @@ class DiskTier:
         finally:
             if lost := directory.spilling.lose_all(disk, lambda address: not address):
                 _log.warning("%d blocks in %s could not be moved to the new files.", lost, self.folder.path)
-                shared.counters.damaged_blocks += lost
+                self._core.counters.damaged_blocks += lost
 
     def persist(self, blocks: list[int], deadline: Deadline, sync: bool = False) -> None:
         """Waits until the disk has had `blocks` and every change so far. Called with the lock held."""
-        assert self._traffic is not None
-        traffic, writer = self._traffic, self.writer
-        backlog = traffic.shared.directory.backlog
+        writer, backlog = self.writer, self._core.directory.backlog
 
         def written() -> bool:
             while blocks and not backlog.wants(blocks[-1]):
@@ -179,7 +184,7 @@ class DiskTier:
             return not blocks
 
         def wait(ticket: int, done: Callable[[], object]) -> None:
-            if not traffic.wait_until(lambda: writer.served >= ticket and done(), deadline):
+            if not self._core.wait_until(lambda: writer.served >= ticket and done(), deadline):
                 raise DiskError(f"The disk under {self.folder.path} did not finish its writes in time.")
 
         if not written():
@@ -191,15 +196,10 @@ class DiskTier:
 
     def close(self, timeout: float) -> None:
         """If a thread is stuck in the files, they and the lock on the folder stay open until the process ends."""
-        reader = self._traffic.reader if self._traffic else None
-        stopped = not reader or (self.writer.stop(timeout) and reader.workers.close(timeout))
+        stopped = not self._is_running or (self.writer.stop(timeout) and self.reader.workers.close(timeout))
         if not (stopped and self._shelf.stop(timeout)):
             _log.warning("A thread is stuck on the disk, so %s stays locked.", self.folder.path)
             return
-        if self._traffic:
-            # These refer back to the arenas, which must go now and not when the collector next looks for cycles.
-            self._traffic.reader = self._traffic.writer = None
-            del self.writer
         self._shelf.close()
         self._pin_file.close()
         self.folder.close()

@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from tierkv.service.hub import Hub
-from tierkv.store.blocks import labels
+from tierkv.core.catalog import Catalog
+from tierkv.core.core import Core
 
 _BATCH = 2048
 _SLACK = 2**17
@@ -17,11 +17,11 @@ class Follower:
         self.pending, self.unsynced, self.lost = keys, len(keys), False
 
 
-class Events:
+class Feed:
     """An event tells a block's state when it is sent, so a follower that applies them in order ends up right."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._parts, self._lock, self._directory = hub.parts, hub.parts.shared.lock, hub.directory
+    def __init__(self, core: Core) -> None:
+        self._catalog, self._lock, self._directory = Catalog(core), core.lock, core.directory
         self._followers: set[Follower] = set()
 
     def follow(self) -> Follower:
@@ -55,7 +55,7 @@ class Events:
             for key in keys:
                 del follower.pending[key]
                 if block := index.stored(key):
-                    (label,) = labels(self._parts, [block])
+                    (label,) = self._catalog.labels([block])
                     event = {"type": "stored", "key": key.hex(), "parent": label.parent.hex() or None, "end": label.end}
                     events.append(event | {"model": label.kind.model, "tenant": label.kind.tenant})
                 elif (block := index.blocks.get(key, 0)) and self._on_its_way(block):

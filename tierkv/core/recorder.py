@@ -17,6 +17,7 @@ from tierkv.errors import ConfigError
 from tierkv.expiry import Expiry, Until
 from tierkv.keys import Prefix, digest
 from tierkv.layout import Group
+from tierkv.results import Priority
 
 _log = logging.getLogger("tierkv")
 _QUEUED_LINES = 4096
@@ -52,6 +53,9 @@ class Recorder:
             self._lines.put(line)
         else:
             self._lose("the disk is too slow")
+
+    def record_put(self, prefix: Prefix, low: bool, prompt_tokens: int | None) -> None:
+        self.record("put", prefix, priority=Priority.LOW if low else Priority.NORMAL, prompt_tokens=prompt_tokens)
 
     def record_batch(self, op: str, keys: list[bytes], group: Group, found: int | None = None) -> None:
         """Pages that may start anywhere in a sequence. The planner finds their head by the first of them."""

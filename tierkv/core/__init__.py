@@ -1,0 +1,1 @@
+"""The running store: `Core` owns it, and every user drives its `Put` and its `Load`."""

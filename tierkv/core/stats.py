@@ -1,0 +1,40 @@
+"""The store's counters and accounts."""
+
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
+
+from tierkv.results import TIER_NAMES, Stats, TierStats
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
+
+
+@dataclass
+class Counters:
+    """`hit_tokens` has the tiers that results name, fastest first. A shared tier adds itself."""
+
+    hit_tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIER_NAMES, 0))
+    requested_tokens: int = 0
+    stored_blocks: int = 0
+    dropped_blocks: int = 0
+    damaged_blocks: int = 0
+    damaged_files: int = 0
+    disk_errors: int = 0
+    device_errors: int = 0
+    timeouts: int = 0
+    remote_errors: int = 0
+    remote_dropped_blocks: int = 0
+
+
+def gather_stats(core: "Core", files: bool = True) -> Stats:
+    """Without `files` it does not look at the disk, so an engine's step can afford it."""
+    file_bytes = core.disk.folder.file_bytes() if core.disk and files else 0
+    with core.lock:
+        directory, counters = core.directory, asdict(core.counters)
+        hits = counters.pop("hit_tokens")
+        tiers = {name: TierStats(hit_tokens=tokens) for name, tokens in hits.items()} | {
+            name: TierStats(tier.capacity, tier.used, tier.pinned_bytes, tier.blocks, hits[name], tier.evicted)
+            for name, tier in directory.tiers.named.items()
+        }
+        leases, pins = directory.placement.leases, len(directory.pins.entries)
+        return Stats(tiers, hit_tokens=sum(hits.values()), leases=leases, pins=pins, file_bytes=file_bytes, **counters)
