@@ -76,7 +76,7 @@ class Settings(Checked):
         self._require("keep_unretained", isinstance(self.keep_unretained, bool), "True or False")
         self._require("max_idle", max_idle is None or (is_seconds(max_idle) and max_idle), "a positive time in seconds")
         self._require("eviction", self.eviction in ("lru", "adaptive"), "'lru' or 'adaptive'")
-        self._require("codec", self.codec in ("auto", "fast", "none"), "'auto', 'fast' or 'none'")
+        self._require("codec", self.codec in ("auto", "small", "fast", "none"), "auto, small, fast or none")
         self._require("trace", self.trace is None or isinstance(self.trace, str | os.PathLike), "a file")
         if self.remote is not None and not isinstance(self.remote, str):
             raise ConfigError(f"remote must be a URL, not a {type(self.remote).__name__}.")

@@ -1,7 +1,10 @@
 """Where a block's bytes lie in an arena, or in a strided tensor."""
 
-from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 class Span(NamedTuple):
@@ -16,14 +19,17 @@ class Span(NamedTuple):
 Spans = list[Span]
 
 
-def strided_runs(shape: Sequence[int], strides: Sequence[int], item_bytes: int, least: int) -> tuple[int, list[int]]:
+@lru_cache(maxsize=32)
+def strided_runs(
+    shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int, least: int
+) -> tuple[int, NDArray[np.int64]]:
     """The bytes of a tensor's contiguous runs, and the offset of each. No offsets for runs shorter than `least`."""
-    run, offsets = item_bytes, [0]
+    run, offsets = item_bytes, np.zeros(1, np.int64)
     axes = [(length, stride * item_bytes) for length, stride in zip(shape, strides, strict=True) if length > 1]
     while axes and axes[-1][1] == run:
         run *= axes.pop()[0]
     if run < least:
-        return run, []
+        return run, offsets[:0]
     for length, stride in axes:
-        offsets = [offset + n * stride for offset in offsets for n in range(length)]
+        offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
     return run, offsets

@@ -28,7 +28,8 @@ def test_any_bytes_of_any_shape_come_back(shape, seed, noise):
     random, block = np.random.default_rng(seed), floats(shape, seed)
     spoilt = random.random(block.size) < noise**4
     block[spoilt] = random.integers(0, 256, spoilt.sum())
-    record, out = pack_record(Codec(), KEY, block, shape), np.empty_like(block)
+    (codec := Codec()).choice = "small"
+    record, out = pack_record(codec, KEY, block, shape), np.empty_like(block)
     unpack_record(Codec(), KEY, record, out)
     assert out.tobytes() == block.tobytes()
 
@@ -43,19 +44,19 @@ def encode(block, shape, choice="auto"):
 @pytest.mark.parametrize(
     ("dtype", "methods", "ratio"),
     [
-        (torch.bfloat16, "RICE RICE RAW", 1.48),
-        (torch.float16, "PLANES RAW RAW", 1.05),
-        (torch.float32, "PLANES RAW RAW", 1.1),
-        (torch.float8_e4m3fn, "PLANES RAW RAW", 1.1),
+        (torch.bfloat16, "RICE RICE RICE RAW", 1.48),
+        (torch.float16, "PLANES PLANES RAW RAW", 1.05),
+        (torch.float32, "PLANES PLANES RAW RAW", 1.1),
+        (torch.float8_e4m3fn, "PLANES RAW RAW RAW", 1.1),
     ],
 )
 def test_floats_shrink_as_the_setting_says_and_noise_is_kept_as_it_is(dtype, methods, ratio):
     shape = Geometry(4, 64, 128, dtype.itemsize)
     block = floats(shape, dtype=dtype)
-    assert [encode(block, shape, choice)[0].name for choice in ("auto", "fast", "none")] == methods.split()
-    assert shape.nbytes / encode(block, shape)[1].size > ratio
+    assert [encode(block, shape, choice)[0].name for choice in ("small", "auto", "fast", "none")] == methods.split()
+    assert shape.nbytes / encode(block, shape, "small")[1].size > ratio
     noise = np.random.default_rng(0).integers(0, 256, shape.nbytes, np.uint8)
-    assert encode(noise, shape)[0] is Method.RAW
+    assert encode(noise, shape, "small")[0] is Method.RAW
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 8), (3, 17, 200), (2, 300, 24), (1, 16, 4104), (1, 16, 9000), (5, 64, 64)])

@@ -15,6 +15,7 @@ from tests.support.damage import damage_block, flip, rewrite, shard_files
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence, tiers
 from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError, KVStore, Sliding
+from tierkv.disk.batch import Batch
 from tierkv.disk.database import Database
 from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
@@ -182,7 +183,7 @@ def test_a_stalled_write_delays_one_put_and_then_nothing(cpu, tmp_path, monkeypa
 def test_a_stalled_read_gives_the_part_that_is_in_memory(cpu, folder, monkeypatch):
     store = cpu.open(LAYOUT, folder, timeout=0.3)
     wait_for(lambda: load(store, A[:8]).tokens == 8)
-    gate = Gate(monkeypatch, Shard, "read")
+    gate = Gate(monkeypatch, Batch, "read")
     assert tiers(load(store, A)) == {"host": 8}
     gate.open()
     audit_idle(store)
@@ -190,7 +191,7 @@ def test_a_stalled_read_gives_the_part_that_is_in_memory(cpu, folder, monkeypatc
 
 
 def test_a_prefetch_lets_go_of_its_blocks_when_a_read_stalls(cpu, folder, monkeypatch):
-    store, gate = cpu.open(LAYOUT, folder, timeout=0.1), Gate(monkeypatch, Shard, "read")
+    store, gate = cpu.open(LAYOUT, folder, timeout=0.1), Gate(monkeypatch, Batch, "read")
     store.prefetch(A)
     gate.wait_for_arrival()
     wait_for(lambda: not any(store._core.directory.index.holds))
@@ -200,9 +201,8 @@ def test_a_prefetch_lets_go_of_its_blocks_when_a_read_stalls(cpu, folder, monkey
 
 
 def test_the_reads_that_a_services_claims_begin_count_among_the_bounded_prefetches(folder, monkeypatch):
-    gate = Gate(monkeypatch, Shard, "read")
     with KVStore(LAYOUT, folder, host=8 * BLOCK, timeout=60) as store:
-        raw = RawStore(LAYOUT, store._core)
+        raw, gate = RawStore(LAYOUT, store._core), Gate(monkeypatch, Batch, "read")
         claimed = {raw.claim(raw.prefix(A), None, 0)[0].tokens for _ in range(300)}
         waiting = len(store._core.prefetches)
         gate.open()
@@ -215,7 +215,7 @@ def test_a_full_tier_takes_new_blocks_while_a_read_is_stalled(cpu, tmp_path, mon
     put(store, A[:4])
     store.demote(A[:4])
     store.flush()
-    gate = Gate(monkeypatch, Shard, "read")
+    gate = Gate(monkeypatch, Batch, "read")
     assert load(store, A[:4]).tokens == 0
     for i in range(80):
         assert put(store, sequence(i, 6), timeout=20) == 24

@@ -9,6 +9,7 @@ from tests.support.kv import BLOCK, LAYOUT, load, put, sequence
 from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError
 from tierkv.core import disk_reads
+from tierkv.disk.batch import Batch
 from tierkv.disk.codec import Codec
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Scratch
@@ -44,7 +45,7 @@ def test_a_read_that_is_cut_short_by_an_exit_is_a_miss(cpu, tmp_path, monkeypatc
     with cpu.open(LAYOUT, tmp_path) as store:
         put(store, A[:4])
     store = cpu.open(LAYOUT, tmp_path)
-    raise_once(monkeypatch, Shard, "read", SystemExit)
+    raise_once(monkeypatch, Batch, "read", SystemExit)
     assert (load(store, A).tokens, store.stats().timeouts) == (0, 0)
 
 
@@ -53,7 +54,7 @@ def test_reads_that_queue_for_a_stalled_disk_give_their_room_back(cpu, tmp_path,
         put(store, A)
     monkeypatch.setattr(disk_reads, "LEAST_PATIENCE", 0)
     store = cpu.open(LAYOUT, tmp_path, host=12 * BLOCK, threads=1, timeout=0.1)
-    gate = Gate(monkeypatch, Shard, "read")
+    gate = Gate(monkeypatch, Batch, "read")
     store.prefetch(A)
     wait_for(lambda: store.stats().tiers["host"].used_bytes <= 3 * BLOCK)
     assert put(store, B) == load(store, B).tokens == 32

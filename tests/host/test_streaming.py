@@ -8,8 +8,9 @@ import torch
 from tests.support.audit import audit_idle
 from tests.support.waiting import wait_for
 from tierkv import Attention, KVStore, Layout, Recurrent
-from tierkv.core import copy, disk_reads, load, put
+from tierkv.core import copy, load, put
 from tierkv.directory.storing import Storing
+from tierkv.disk.batch import Batch
 from tierkv.host import streaming
 from tierkv.host.arena import HostArena
 from tierkv.host.streaming import Cut
@@ -120,19 +121,16 @@ def test_a_prefix_larger_than_memory_streams_through_to_the_disk(cpu, tmp_path):
 
 
 def test_a_load_from_disk_leaves_the_other_cores_to_the_decoders(cpu, tmp_path, monkeypatch):
-    store = cpu.open(LAYOUT, tmp_path, host=0)
+    store = cpu.open(LAYOUT, tmp_path, host=2 * BLOCK)
     store.put(range(32), kv(2))
+    store.demote(range(32))
     store.flush()
+    store.get(range(16))
     (run, thread_self), teams = streaming.prepare(), []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(streaming, "prepare", lambda: (lambda job, n: (teams.append(n), run(job, n)), thread_self))
-    unpack, head = disk_reads.unpack_record, store._keys.prefix(range(16)).anchor.keys[0]
-
-    def after_the_first_copy(codec, key, *rest):
-        wait_for(lambda: key == head or teams)
-        unpack(codec, key, *rest)
-
-    monkeypatch.setattr(disk_reads, "unpack_record", after_the_first_copy)
+    read = Batch.read
+    monkeypatch.setattr(Batch, "read", lambda *given, **options: wait_for(lambda: teams) or read(*given, **options))
     assert same(store.get(range(32)), kv(2))
     assert teams[0] == 1
 

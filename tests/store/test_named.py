@@ -39,7 +39,7 @@ def get(store, batch, group=0):
     out = torch.zeros(SHAPE[0], len(batch), *SHAPE[1:], dtype=torch.int16).unbind(1)
     count = store.get_pages(group, batch, out)
     assert all(torch.equal(got, page(name)) for got, name in zip(out[:count], batch, strict=False))
-    assert not any(rest.any() for rest in out[count:])
+    assert all(not got.any() or torch.equal(got, page(name)) for got, name in zip(out, batch, strict=True))
     return count
 
 

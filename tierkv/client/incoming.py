@@ -2,7 +2,7 @@
 
 import http.client
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,8 +11,6 @@ from tierkv.client.transport import BUFFER_BYTES, scatter
 from tierkv.keys import Slot
 from tierkv.layout import Layout
 from tierkv.spans import strided_runs
-
-_runs = lru_cache(256)(strided_runs)
 
 
 class Incoming:
@@ -40,11 +38,11 @@ class Incoming:
 
     def fill(self, block: torch.Tensor) -> bool:
         """Reads the next block into a tensor, with no copy between if its runs are long. False if it did not come."""
-        run, offsets = _runs(block.shape, block.stride(), block.itemsize, BUFFER_BYTES)
-        if block.is_cpu and offsets:
+        run, offsets = strided_runs(block.shape, block.stride(), block.itemsize, BUFFER_BYTES)
+        if block.is_cpu and offsets.size:
             memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(block.untyped_storage()).numpy().data
             memory = memory[block.storage_offset() * block.itemsize :]
-            return self._read([memory[offset : offset + run] for offset in offsets])
+            return self._read([memory[offset : offset + run] for offset in offsets.tolist()])
         data = self._staging[: block.nbytes]
         if whole := self._read([data.numpy().data]):
             block.copy_(data.view(block.dtype).view(block.shape))

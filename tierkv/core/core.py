@@ -165,10 +165,10 @@ class Core:
         self.pump()
         return True
 
-    def nap(self, deadline: Deadline) -> bool:
+    def nap(self, deadline: Deadline, at_most: float = _OWN_NAP) -> bool:
         """`wait` for a thread of our own, which must not call CUDA."""
         self.wake_writer()
-        self.lock.wait(min(deadline.left, _OWN_NAP))
+        self.lock.wait(min(deadline.left, at_most))
         return bool(deadline.left)
 
     def wait_until(self, done: Callable[[], object], deadline: Deadline) -> bool:

@@ -15,7 +15,7 @@ from tierkv.core.disk_writes import Encoder, WriteBehind
 from tierkv.core.pins import SavedPins
 from tierkv.directory.restoring import Found, restore
 from tierkv.directory.tier import Tier
-from tierkv.disk import codec, shard
+from tierkv.disk import batch, codec, shard
 from tierkv.disk.budget import Budget, least_cap
 from tierkv.disk.codec import Geometry
 from tierkv.disk.folder import Folder
@@ -123,6 +123,7 @@ class DiskTier:
             _log.warning("Cannot write to %s: %s", self.folder.path, error)
         codec.warm_up()
         shard.warm_up()
+        batch.warm_up()
         tiers = core.directory.tiers
         if tiers.transit and (stored := tiers.last.used):
             # So that the first reload after a restart does not wait for page faults too.

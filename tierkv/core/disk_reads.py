@@ -1,94 +1,167 @@
-"""Reads records into host pages, on worker threads."""
+"""The way from the disk: hands batches of reads to the workers, ends their moves, and gives up on a stalled disk."""
 
+import contextlib
+import itertools
 import logging
+import threading
 import time
-from concurrent.futures import Future
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tierkv.directory.tier import Move
+from tierkv.disk.batch import DELIVERED, FAILED, PENDING, Batch, Gate
+from tierkv.disk.database import CORRUPTION
+from tierkv.disk.lmdb_pages import HEADER
 from tierkv.disk.record import HEADER_BYTES, unpack_record
-from tierkv.disk.shelf import Shelf
+from tierkv.disk.shard import Located
+from tierkv.disk.shelf import Shelf, file_of
+from tierkv.disk.structure import require_sound
+from tierkv.disk.targets import Target, pages_target
 from tierkv.disk.workers import Bench, Workers
+from tierkv.sizes import MIB
+from tierkv.spans import Spans
 
 if TYPE_CHECKING:
     from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
-_READS_A_THREAD, _MOST_READS = 3, 16
 LEAST_PATIENCE = 1.0
+_READS_A_THREAD, _MOST_READS = 4, 16
+_BATCH_BYTES, _BATCH_ROWS = 128 * MIB, 256
+_SLOW_SECONDS = 0.05  # A batch that takes longer has its rows ended as they come.
+_CALLED_OFF = -1
 
 
-class _Read(NamedTuple):
+class Delivery(NamedTuple):
+    """The places of some blocks in a caller's tensors. `ended` hears of each, and whether it got there."""
+
+    targets: Mapping[int, Target]
+    gate: Gate
+    ended: Callable[[int, bool], None]
+
+
+class _Row(NamedTuple):
     move: Move
-    asked_at: float
-    future: Future[None]
+    key: bytes
+    nbytes: int
+    address: int
+    spans: Spans
+
+
+class _Job:
+    """A batch of records that lie in one file."""
+
+    def __init__(self, rows: list[_Row], batch: Batch, delivery: Delivery) -> None:
+        self.rows, self.batch, self.delivery = rows, batch, delivery
+        self.open, self.asked_at = list(range(len(rows))), time.monotonic()
+        self.locating = threading.Lock()
+        self.where: Located | None = None
+
+
+def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    for _, same_file in itertools.groupby(rows, lambda row: file_of(row.address)):
+        batch, nbytes = list[_Row](), 0
+        for row in same_file:
+            if nbytes >= _BATCH_BYTES or len(batch) >= _BATCH_ROWS:
+                yield batch
+                batch, nbytes = [], 0
+            batch.append(row)
+            nbytes += row.nbytes
+        yield batch
 
 
 class DiskReader:
     """Its threads are not the encoders', so that a reload never queues behind writes."""
 
     def __init__(self, core: "Core", shelf: Shelf, threads: int) -> None:
-        self._core = core
-        self._shelf = shelf
-        self._reads: dict[int, _Read] = {}  # By block, oldest first.
+        self._core, self._shelf, self._placement = core, shelf, core.directory.placement
+        self._jobs: dict[_Job, None] = {}  # Oldest first.
+        self._busy_since: dict[Bench, float] = {}
         self._last_end = 0.0
         # While some threads decode, the others keep the device busy with the blocks that come next.
         self._threads = max(threads, min(_READS_A_THREAD * threads, _MOST_READS))
         self.workers = Workers("read", self._threads)
 
-    def _is_long_ago(self, when: float) -> bool:
-        return time.monotonic() - when > max(self._core.timeout, LEAST_PATIENCE)
+    def start(self, moves: list[Move], delivery: Delivery) -> None:
+        """Called with the lock held."""
+        arena, page_bytes = self._core.arena.tensor.data_ptr(), self._placement.tiers.page_bytes
+        for rows in _batches(map(self._row, moves)):
+            pages = (pages_target(arena, row.spans, page_bytes) for row in rows)
+            table = [(row.key, row.nbytes, next(pages), delivery.targets.get(row.move.block)) for row in rows]
+            job = _Job(rows, Batch(table, delivery.gate), delivery)
+            self._jobs[job] = None
+            if self._all_are_stuck():
+                self._call_off(job)
+                continue
+            for _ in range(min(self._threads, len(rows))):
+                self.workers.submit(partial(self._work, job))
+
+    def _row(self, move: Move) -> _Row:
+        (block, disk, target), index = move, self._placement.index
+        assert disk is not None
+        spans = self._placement.spans(target, block) if target else []
+        return _Row(move, index.key[block], index.kind[block].nbytes, disk.place[block], spans)
+
+    def _work(self, job: _Job, bench: Bench) -> None:
+        self._busy_since[bench] = time.monotonic()
+        try:
+            self._read(job, bench)
+        except BaseException as error:
+            if rows := job.batch.take_rest():
+                _log.warning("%d blocks cannot be read: %s", len(rows), error)
+                job.batch.status[rows.start :] = FAILED if isinstance(error, CORRUPTION) else _CALLED_OFF
+        finally:
+            del self._busy_since[bench]
+        if job.open and job.batch.status.all():
+            with self._core.lock:
+                self._end_rows(job)
+                self._core.step()
+
+    def _read(self, job: _Job, bench: Bench) -> None:
+        seals = self._shelf.seals
+        with job.locating:
+            job.where = where = job.where or self._shelf.locate([row.address for row in job.rows])
+        scratch = bench.scratch(where.room_for(max(row.nbytes for row in job.rows) + HEADER_BYTES + seals.record_extra))
+        for number, length in job.batch.read(where, scratch, compiled_decoding=not seals.keyring):
+            _, key, nbytes, _, spans = job.rows[number]
+            try:
+                record = seals.open_record(key, scratch[HEADER:][: require_sound(length, "a piece")])
+                with self._core.arena.writing(spans) if spans else contextlib.nullcontext(bench.spare(nbytes)) as block:
+                    unpack_record(bench.codec, key, record, block)
+                job.batch.deliver(number, block)
+            except BaseException as error:
+                job.batch.status[number] = FAILED
+                _log.warning("The record of block %s is dropped: %s", key.hex(), error)
+
+    def _end_rows(self, job: _Job) -> None:
+        placement, status, before = self._placement, job.batch.status.tolist(), job.open
+        job.open = [number for number in before if status[number] == PENDING]
+        for number in before:
+            if (outcome := status[number]) != PENDING:
+                move = job.rows[number].move
+                {FAILED: placement.fail, _CALLED_OFF: placement.cancel}.get(outcome, placement.finish)(move)
+                self._core.counters.damaged_blocks += outcome == FAILED
+                self._last_end = self._last_end if outcome == _CALLED_OFF else time.monotonic()
+                job.delivery.ended(move.block, outcome == DELIVERED)
+        if not job.open:
+            self._jobs.pop(job, None)
+        if len(job.open) < len(before):
+            self._core.lock.notify_all()
 
     def _all_are_stuck(self) -> bool:
-        if len(self._reads) < self._threads or not self._is_long_ago(self._last_end):
-            return False
-        return self._is_long_ago(next(islice(self._reads.values(), self._threads - 1, None)).asked_at)
+        began = list(self._busy_since.values())
+        patience = max(self._core.timeout, LEAST_PATIENCE)
+        return len(began) == self._threads and time.monotonic() - max(self._last_end, *began) > patience
+
+    def _call_off(self, job: _Job) -> None:
+        job.batch.status[job.batch.take_rest().start :] = _CALLED_OFF
+        self._end_rows(job)
 
     def check_stall(self) -> None:
         """Calls off the reads that wait behind stuck threads, or they would come to hold all the host tier's room."""
-        if len(self._reads) > self._threads and self._all_are_stuck():
-            for block, read in list(self._reads.items()):
-                if read.future.cancel():
-                    del self._reads[block]
-                    self._core.directory.placement.cancel(read.move)
-            self._core.lock.notify_all()
-
-    def start(self, moves: list[Move]) -> None:
-        """Called with the lock held."""
-        for move in moves:
-            self._start(move)
-
-    def _start(self, move: Move) -> None:
-        assert move.source is not None
-        assert move.target is not None
-        core, placement = self._core, self._core.directory.placement
-        if self._all_are_stuck():
-            placement.cancel(move)
-            return
-        key, address = placement.index.key[move.block], move.source.place[move.block]
-        spans = placement.spans(move.target, move.block)
-
-        def read(bench: Bench) -> None:
-            try:
-                with core.arena.writing(spans) as out:
-                    seals = self._shelf.seals
-                    record = self._shelf.read(address, out.size + HEADER_BYTES + seals.record_extra, bench.scratch)
-                    unpack_record(bench.codec, key, seals.open_record(key, record), out)
-            except BaseException as error:
-                _log.warning("The record of block %s is dropped: %s", key.hex(), error)
-                self._end(move, ok=False)
-            else:
-                self._end(move, ok=True)
-
-        self._reads[move.block] = _Read(move, time.monotonic(), self.workers.submit(read))
-
-    def _end(self, move: Move, ok: bool) -> None:
-        core, placement = self._core, self._core.directory.placement
-        with core.lock:
-            self._reads.pop(move.block, None)
-            self._last_end = time.monotonic()
-            (placement.finish if ok else placement.fail)(move)
-            core.counters.damaged_blocks += not ok
-            core.lock.notify_all()
-            core.step()
+        for job in list(itertools.islice(self._jobs, 2 * self._threads)):  # No thread has reached the rest.
+            if time.monotonic() - job.asked_at > _SLOW_SECONDS:
+                self._end_rows(job)
+        for job in list(self._jobs) if self._jobs and self._all_are_stuck() else ():
+            self._call_off(job)

@@ -8,20 +8,26 @@ import torch
 
 from tierkv.clock import Deadline
 from tierkv.core.copy import BATCH_BYTES, copy_batch, copy_out, on_device
-from tierkv.core.disk_reads import LEAST_PATIENCE
+from tierkv.core.disk_reads import LEAST_PATIENCE, Delivery
 from tierkv.core.parts import Part
 from tierkv.directory import matching
 from tierkv.directory.loading import Loading
 from tierkv.directory.matching import NOTHING, Piece, Placed
 from tierkv.directory.tier import Tier
+from tierkv.disk.batch import Gate
+from tierkv.disk.targets import Target
 from tierkv.host.streaming import LEAST_BYTES, stream
 from tierkv.keys import Prefix
+from tierkv.sizes import MIB
 
 if TYPE_CHECKING:
     from tierkv.core.core import Core
 
 _PATIENCE = 0.1  # Seconds that a load waits for room in a fast tier before it goes round it.
 _EVERYTHING = 2**62
+# The first window is small, so that the disk starts soon, and its workers get a moment with the GIL before the next is
+# leased. The last is deep enough that the disk has work while a batch is ended and another begun.
+_DISK_WINDOWS, _HEAD_START = (24 * MIB, 128 * MIB, 384 * MIB), 0.001
 
 
 class Load:
@@ -36,6 +42,9 @@ class Load:
         self._loading: Loading | None = None
         self._origins: Sequence[int] = ()
         self._step, self._touches, self._stopped = 1, True, False
+        self._parts: Sequence[Part | None] = ()  # Reads may fill these themselves, while the gate is open.
+        self._gate: Gate | None = None
+        self._windows = [2 * BATCH_BYTES]
         self._most = 0  # The tokens of the hit, less those from the first batch that failed.
         self._deadline = Deadline(2 * core.timeout)  # Until the claim. A pull ends by itself in half of that.
 
@@ -83,12 +92,21 @@ class Load:
     def stop(self) -> None:
         self._stopped = True
 
-    def _advance(self, loading: Loading, window_bytes: int, on_device: bool = True) -> bool:
+    def _advance(self, loading: Loading, window_bytes: int, may_lift: bool = True) -> bool:
         """Starts the reads and the copies to the GPU that the window has room for. Says whether it started a copy."""
-        core = self._core
-        if (reads := loading.begin_reads(window_bytes)) and core.disk:
-            core.disk.reader.start(reads)
-        lifts = loading.begin_lifts(window_bytes) if on_device or not core.gpu else []
+        core, targets = self._core, dict[int, Target]()
+
+        def is_direct(piece: Piece) -> bool:
+            part, nbytes = self._parts[piece.chain], core.directory.index.kind[piece.block].nbytes
+            if not part or (core.gpu and on_device(core, part.cut(piece.number).tensor)):
+                return False
+            if target := part.target(piece.number, nbytes):
+                targets[piece.block] = target
+            return bool(target)
+
+        if (reads := loading.begin_reads(window_bytes, is_direct if self._gate else None)) and core.disk:
+            core.disk.reader.start(reads, Delivery(targets, self._gate or Gate(), loading.end_direct))
+        lifts = loading.begin_lifts(window_bytes) if may_lift or not core.gpu else []
         if core.gpu:
             core.gpu.start_copies(lifts)
         return bool(lifts)
@@ -100,14 +118,18 @@ class Load:
         """
         core, batch = self._core, list[Placed]()
         with core.lock:
-            if (loading := self._loading) and not self._stopped:
+            while (loading := self._loading) and not (self._stopped or batch):
                 loading.impatient |= self._deadline.elapsed >= _PATIENCE
                 self._advance(loading, window_bytes)
-                spans = core.directory.placement.spans
-                batch = [Placed(i.piece, i.tier, spans(i.tier, i.piece.block)) for i in loading.take(max_bytes)]
-            if batch or patient:
+                if not (taken := loading.take(max_bytes)):
+                    break
                 self._deadline.renew()
-            elif not (self._deadline.left or self.over):
+                loading.give_back([item for item in taken if item.delivered])
+                spans = core.directory.placement.spans
+                batch = [Placed(i.piece, i.tier, spans(i.tier, i.piece.block)) for i in taken if not i.delivered]
+            if patient:
+                self._deadline.renew()
+            elif not (batch or self._deadline.left or self.over):
                 core.counters.timeouts += 1
                 self.stop()
         return batch
@@ -164,28 +186,42 @@ class Load:
             self.close()
         return over
 
-    def await_batch(self, wait: Callable[[Deadline], object]) -> list[Placed]:
-        """As `take`, but it gives none only when it is `over`."""
+    def await_batch(self, wait: Callable[[Deadline, float], object]) -> list[Placed]:
+        """As `take`, but it gives none only when it is `over`. `wait` is told the most seconds to wait for."""
         with self._core.lock:
-            # On a device, one half of the window is copied up while the other is delivered.
-            max_bytes = BATCH_BYTES if self._core.gpu else 2 * BATCH_BYTES
-            while not (batch := self.take(2 * BATCH_BYTES, max_bytes)) and not self.over:
-                wait(self._deadline)
-            return batch
+            while True:
+                window = self._windows.pop(0) if self._windows[1:] else self._windows[0]
+                # On a device, one half of the window is copied up while the other is delivered.
+                batch = self.take(window, BATCH_BYTES if self._core.gpu else 2 * BATCH_BYTES)
+                if batch or self.over:
+                    return batch
+                wait(self._deadline, _PATIENCE if window == self._windows[0] else _HEAD_START)
 
     def run(self, parts: Sequence[Part | None] = ()) -> int:
-        """Copies it all to the caller's tensors, and returns `tokens`."""
+        """Brings it all to the caller's tensors, and returns `tokens`. Nothing writes to them after that.
+
+        The disk's workers decode straight into tensors in host memory, in any order. So past a block that failed,
+        those may have some of the blocks that follow it.
+        """
         core = self._core
         if len(parts) == 1 and parts[0] and self._copy_whole(parts[0]):
             return self.tokens
         self._deadline = Deadline(core.timeout)
-        while batch := self.await_batch(partial(core.wait, at_most=_PATIENCE)):
-            reading = bool(core.disk) and any(tier.filling for tier in core.directory.tiers.host_side)
-            copy = partial(copy_out, core, alone=reading)
-            if not parts:
-                self.end(batch)
-            elif failed := copy_batch(core, batch, parts, copy, lambda items, ok: self.end(items)):
-                self._fail(failed)
+        if core.disk and parts:
+            self._parts, self._gate = parts, Gate(parts)
+            self._windows = self._windows if core.gpu else list(_DISK_WINDOWS)
+        try:
+            while batch := self.await_batch(core.wait):
+                reading = bool(core.disk) and any(tier.filling for tier in core.directory.tiers.host_side)
+                copy = partial(copy_out, core, alone=reading)
+                if not parts:
+                    self.end(batch)
+                elif failed := copy_batch(core, batch, parts, copy, lambda items, ok: self.end(items)):
+                    self._fail(failed)
+        finally:
+            if self._gate:
+                self._gate.shut()
+            self._parts, self._gate = (), None
         return self.tokens
 
     def _copy_whole(self, part: Part) -> bool:

@@ -2,13 +2,16 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 
 import numpy as np
 import torch
 
+from tierkv.disk.targets import Target
 from tierkv.host.streaming import Cut
-from tierkv.spans import Span, Spans
+from tierkv.native.memory import LINE
+from tierkv.spans import Span, Spans, strided_runs
 
 # Copies go through integer views: they keep every bit of a NaN, and torch has few operations for fp8.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -36,6 +39,20 @@ class Part:
             return Cut(block := self.data[first], 0, 0, block.shape[0] if block.ndim else 1)
         return Cut(self.data, self.axis, first * self.size - self.start, self.size)
 
+    def target(self, number: int, nbytes: int) -> Target | None:
+        """Where a worker can write a block of `nbytes`. None unless it lies in host memory, in long runs."""
+        if not isinstance(self.data, Mapping):
+            first, step, count = self._first_target
+            number -= self.start // self.size
+        else:
+            (first, step, count), number = _first_target(self.cut(number)), 0
+        fits = first and 0 <= number < count and first.run * len(first.offsets) == nbytes
+        return Target(first.address + number * step, first.run, first.offsets) if first and fits else None
+
+    @cached_property
+    def _first_target(self) -> tuple[Target | None, int, int]:
+        return _first_target(self.cut(self.start // self.size))
+
     def blocks(self, first: int, count: int) -> torch.Tensor:
         """A view of shape `[count, *block]`. Those with tensors of their own come one at a time."""
         if isinstance(self.data, Mapping):
@@ -44,6 +61,19 @@ class Part:
             view = self.data.detach().narrow(self.axis, first * self.size - self.start, count * self.size)
             view = view.unflatten(self.axis, (count, self.size)).movedim(self.axis, 0)
         return view.view(_INTEGERS[view.itemsize])
+
+
+def _first_target(cut: Cut) -> tuple[Target | None, int, int]:
+    """That of the first block, the bytes from there to the next, and the count of blocks."""
+    tensor, axis, start, size = cut
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and tensor.ndim) or start:
+        return None, 0, 0
+    shape, strides = tensor.shape, tensor.stride()
+    run, offsets = strided_runs((*shape[:axis], size, *shape[axis + 1 :]), strides, tensor.itemsize, LINE)
+    if not offsets.size or run % 2:
+        return None, 0, 0
+    torch.autograd.graph.increment_version(tensor)
+    return Target(tensor.data_ptr(), run, offsets), size * strides[axis] * tensor.itemsize, shape[axis] // size
 
 
 def _runs(placed: Sequence[Spans]) -> Iterator[tuple[int, int, Spans]]:

@@ -1,7 +1,7 @@
 """One reload: a pipeline that brings blocks up from wherever they are, in the order of their tokens."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from tierkv.directory.matching import Piece, Placed
@@ -11,11 +11,15 @@ from tierkv.directory.tier import DISK, GPU, HOST, Move, Tier
 
 @dataclass(slots=True)
 class Leased:
-    """A piece with a lease on its copy in `tier`. It is `ready` once that copy is complete and will rise no more."""
+    """A piece with a lease on its copy in `tier`. It is `ready` once that copy is complete and will rise no more.
+
+    It is `delivered` if its read has put it in the caller's tensor too.
+    """
 
     piece: Piece
     tier: Tier
     ready: bool = False
+    delivered: bool = False
 
 
 class Loading:
@@ -35,11 +39,12 @@ class Loading:
         self._pieces = [piece for piece in pieces if piece.end > have]
         self._to_gpu = top is self._tiers.gpu
         self._deliver, self._visible = deliver, ~GPU if on_host else ~0
-        passes = deliver or self._to_gpu
-        self._read_targets = (top,) if on_host else tuple(t for t in self._tiers.host_side if passes or t.bit == HOST)
+        self._staying = (self._tiers.host,) if self._tiers.host else ()
+        self._read_targets = (top,) if on_host else self._tiers.host_side if deliver or self._to_gpu else self._staying
         self._waiting = deque(self._pieces)
         self._window: deque[Leased] = deque()
         self._window_bytes = 0
+        self._direct: dict[int, Leased] = {}  # By block, while it is being read for the caller.
         self._absent: dict[int, int] = {}  # The bytes that each tier lacks, from when it is first asked for room.
         self.impatient = False  # Skips a tier that has no room right now.
         self._taken = 0
@@ -89,25 +94,42 @@ class Loading:
     def first_number(self) -> int:
         return self._pieces[0].number
 
-    def begin_reads(self, window_bytes: int) -> list[Move]:
-        """Leases the next blocks in memory, and returns the disk reads that this takes."""
-        moves = []
+    def begin_reads(self, window_bytes: int, is_direct: Callable[[Piece], bool] | None = None) -> list[Move]:
+        """Leases the next blocks in memory, and returns the disk reads that this takes.
+
+        The read of a piece that `is_direct` also fills the caller's tensor, so it needs no room unless it is to stay.
+        `end_direct` must follow the end of its move.
+        """
+        moves, disk = [], self._tiers.disk
         while self._waiting and self._window_bytes < window_bytes:
-            piece = self._waiting[0]
+            piece, direct = self._waiting[0], False
             block, where = piece.block, self._index.where[piece.block] & self._visible
             tier = self._tiers.fastest[where] or next((t for t in self._tiers.host_side if block in t.filling), None)
             if not tier:
-                room = self._admit(piece, self._read_targets, window_bytes) if where & DISK else None
+                direct = bool(where & DISK and is_direct and not self._to_gpu and is_direct(piece))
+                room = (
+                    self._admit(piece, self._staying if direct else self._read_targets, window_bytes)
+                    if where & DISK
+                    else None
+                )
+                if direct and (room is NoRoom.AT_ALL or (room is NoRoom.YET and self.impatient)):
+                    room = disk
                 if room is None or (room is NoRoom.AT_ALL and not self._may_pass(piece)):
                     self._waiting.clear()
                 if not isinstance(room, Tier):
                     break
                 tier = room
-                moves.append(self._placement.begin(block, self._tiers.disk, tier))
+                moves.append(self._placement.begin(block, disk, None if tier is disk else tier))
             self._placement.lease(tier, block)
-            self._window.append(Leased(self._waiting.popleft(), tier))
+            self._window.append(leased := Leased(self._waiting.popleft(), tier))
             self._window_bytes += self._nbytes(piece)
+            if direct:
+                self._direct[block] = leased
         return moves
+
+    def end_direct(self, block: int, delivered: bool) -> None:
+        if leased := self._direct.pop(block, None):
+            leased.delivered = delivered
 
     def _may_pass(self, piece: Piece) -> bool:
         """Whether transit is worth waiting for. An entry on disk may claim a block of any size."""
@@ -131,9 +153,9 @@ class Loading:
         moves = []
         for position, leased in enumerate(self._window):
             block = leased.piece.block
-            if leased.ready or block in leased.tier.filling:
+            if leased.ready or block in self._direct or (leased.tier.pages and block in leased.tier.filling):
                 continue
-            if not self._index.where[block] & leased.tier.bit:
+            if not (self._index.where[block] & leased.tier.bit and (leased.tier.pages or leased.delivered)):
                 self._stop_at(position)
                 break
             gpu = self._tiers.gpu

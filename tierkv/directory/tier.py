@@ -95,6 +95,7 @@ class Tiers:
             nbytes -= nbytes % sizes.page_bytes
             return Tier(name, bit, nbytes, PagePool(offset, sizes.page_bytes)) if nbytes else None
 
+        self.page_bytes = sizes.page_bytes
         self.gpu = memory("gpu", GPU, sizes.gpu)
         self.host = memory("host", HOST, sizes.host, offset=sizes.transit)
         self.transit = memory("host" if self.host else "disk", TRANSIT, sizes.transit)

@@ -8,7 +8,8 @@ import numpy as np
 import zstandard
 
 from tierkv.disk import planes, rice
-from tierkv.native.jit import Bytes
+from tierkv.disk.targets import whole
+from tierkv.native.jit import Bytes, inner
 
 # Below this many tokens, a channel's typical exponent costs more to store than it saves.
 _TOKENS_FOR_TYPICAL = 16
@@ -20,6 +21,13 @@ class Method(IntEnum):
     RAW = 0
     PLANES = 1
     RICE = 2
+
+
+def _suits_rice(tokens: int, width: int, item_bytes: int) -> bool:
+    return item_bytes == 2 and tokens >= _TOKENS_FOR_TYPICAL and width % 8 == 0
+
+
+suits_rice = inner(_suits_rice)
 
 
 class Geometry(NamedTuple):
@@ -48,7 +56,7 @@ class Geometry(NamedTuple):
 
     @property
     def suits_rice(self) -> bool:
-        return self.item_bytes == 2 and self.tokens >= _TOKENS_FOR_TYPICAL and self.width % 8 == 0
+        return _suits_rice(self.tokens, self.width, self.item_bytes)
 
 
 class _Planes:
@@ -83,6 +91,7 @@ class Codec:
         self._decompressor = zstandard.ZstdDecompressor()
         self._scratch: _Planes | None = None
         self.choice = "auto"  # As the setting `codec`.
+        self.vector = True  # False keeps to the portable loops, which give the same bytes.
 
     def _planes(self, shape: Geometry) -> _Planes:
         if self._scratch is None or self._scratch.shape != shape:
@@ -94,10 +103,11 @@ class Codec:
         method, parts = Method.RAW, [block]
         choice = self.choice if block.size >= _LEAST_BYTES else "none"
         if choice != "none" and shape.suits_rice:
-            length = rice.encode(block.view(np.uint16), shape.rows, shape.width, out)
+            length = rice.encode(block.view(np.uint16), shape.rows, shape.width, out, self.vector)
             if length:
                 return Method.RICE, length
-        if choice == "auto":
+        # One-byte items shrink by a sixth, and zstd takes longer over them than a fast disk does.
+        if choice == "small" or (choice == "auto" and shape.item_bytes > 1):
             smaller = self._encode_planes(block, shape)
             if sum(part.size for part in smaller) < block.size:
                 method, parts = Method.PLANES, smaller
@@ -122,7 +132,8 @@ class Codec:
                 raise ValueError(f"the payload has {payload.size} bytes, not {out.size}")
             out[:] = payload
         elif method is Method.RICE:
-            if not (shape.suits_rice and rice.decode(_frozen(payload), shape.rows, shape.width, out.view(np.uint16))):
+            fits, rows, width = shape.suits_rice and shape.nbytes == out.size, shape.rows, shape.width
+            if not (fits and rice.decode(_frozen(payload), (rows, width, shape.items), whole(out), self.vector)):
                 raise ValueError("its runs do not add up to the block")
         elif shape.item_bytes == 1:
             self._decompress(payload, out)

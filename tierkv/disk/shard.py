@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lmdb
 import numpy as np
@@ -20,28 +20,25 @@ from tierkv.disk import pieces
 from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.listing import NAME_BYTES, Listing, list_entries
 from tierkv.disk.lmdb_pages import HEADER, PADDING
+from tierkv.disk.pieces import PIECE_BYTES
 from tierkv.disk.record import DamageError, Entry, pack_entry, unpack_entry
 from tierkv.disk.sealing import KEY_ID_BYTES, Seals
 from tierkv.disk.structure import PIECES, Table, require_sound
 from tierkv.disk.workers import Scratch
 from tierkv.keys import Kind
 from tierkv.native.jit import Bytes, Numbers
-from tierkv.sizes import KIB
 
-# A value needs one run of free pages, and under churn long runs are scarce. So records are cut into pieces.
-_PIECE_BYTES = 256 * KIB - HEADER
 _ENTRY_BYTES = 96
 _NODE_BYTES = 32
-DIRECT_BYTES = 64 * KIB  # Smaller records go through the page cache, whose read-ahead serves them better.
 
 
 def footprints(record_bytes: Any, name_bytes: Any, seals: Seals) -> Any:
     """The bytes of file that records take. What lives in tree pages counts double, as they may be half empty."""
-    whole, rest = divmod(record_bytes, _PIECE_BYTES)
+    whole, rest = divmod(record_bytes, PIECE_BYTES)
     is_large = rest >= PAGE_BYTES // 2 - _NODE_BYTES
     pages = is_large * ((rest + HEADER - 1) // PAGE_BYTES + 1)
     in_tree = rest - is_large * rest + (whole + 1) * _NODE_BYTES + _ENTRY_BYTES + seals.value_extra + name_bytes
-    return whole * (_PIECE_BYTES + HEADER) + pages * PAGE_BYTES + 2 * in_tree
+    return whole * (PIECE_BYTES + HEADER) + pages * PAGE_BYTES + 2 * in_tree
 
 
 def footprint(record_bytes: int, kind: Kind, seals: Seals) -> int:
@@ -50,6 +47,35 @@ def footprint(record_bytes: int, kind: Kind, seals: Seals) -> int:
 
 def _name(serial: int) -> bytes:
     return serial.to_bytes(NAME_BYTES, "big")
+
+
+class Located(NamedTuple):
+    """Where some records lie, as `pieces.locate` says. It holds their `shard`, which keeps the descriptors open."""
+
+    file: int
+    direct: int
+    page_bytes: int
+    found: Numbers
+    ends: Numbers
+    tails: Bytes
+    shard: object
+
+    @classmethod
+    def nowhere(cls) -> "Located":
+        return cls(
+            -1, -1, PAGE_BYTES, np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64), np.zeros((0, 0), np.uint8), None
+        )
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self[:-1]
+
+    def room_for(self, record_bytes: int) -> int:
+        return record_bytes + (record_bytes // PIECE_BYTES + 1) * (self.page_bytes + HEADER)
+
+    def sound_pieces(self) -> Numbers:
+        require_sound(int(self.ends.min(initial=0)), "a tree")
+        return self.found
 
 
 class Shard:
@@ -92,32 +118,31 @@ class Shard:
         items = self.database.found.pop(b"entries", None)
         return list_entries(items, self.seals, self.keys_needed) if items else ([], [])
 
-    def _locate(self, serials: Sequence[int]) -> tuple[Numbers, Bytes]:
-        """As `pieces.locate`. The tree stays as it is for as long as the transaction lasts."""
+    def locate(self, serials: Sequence[int]) -> Located:
+        """The records stay where they are until they are removed, and the tree for as long as the transaction lasts."""
         self.database.check_file()
-        file, numbers, rows = self.database.file.fileno(), np.array(serials, np.int64), 8 * len(serials) + 64
-        tail = np.empty(self._page_bytes, np.uint8)
+        file, numbers, rows = self.database.file.fileno(), np.array(serials, np.int64), 40 * len(serials) + 64
+        ends, tails = np.empty((len(serials), 2), np.int64), np.empty((len(serials), self._page_bytes), np.uint8)
         with self._env.begin() as txn:
             table = Table.of(bytes(txn.get(PIECES, b"")))
             path = np.zeros((table.depth, self._page_bytes + PADDING), np.uint8)
             while True:
                 found = np.empty((rows, 2), np.int64)
-                if (
-                    count := require_sound(pieces.locate(file, table.root, path, numbers, found, tail), "a tree")
-                ) < rows:
-                    return found[:count], tail
+                if (count := pieces.locate(file, table.root, path, numbers, found, ends, tails)) < rows:
+                    return Located(file, self._direct, self._page_bytes, found[:count], ends, tails, self)
                 rows *= 8
 
     def read(self, serial: int, most_bytes: int, scratch: Scratch) -> Bytes:
-        """Reads a record into `scratch`. No one may remove the record meanwhile."""
-        (found, tail), file = self._locate([serial]), self.database.file.fileno()
-        out = scratch(most_bytes + (most_bytes // _PIECE_BYTES + 1) * (self._page_bytes + HEADER))
-        direct = self._direct if len(found) and found[0, 1] >= DIRECT_BYTES else file
-        return out[: require_sound(pieces.fetch(file, direct, self._page_bytes, found, tail, out), "a piece")]
+        """Reads one record into `scratch`, for the tools. No one may remove the record meanwhile."""
+        where = self.locate([serial])
+        out = scratch(where.room_for(most_bytes))
+        return out[HEADER:][
+            : require_sound(pieces.fetch(*where[:3], where.sound_pieces(), where.tails[0], out), "a piece")
+        ]
 
     def _check_headers(self, serials: Sequence[int]) -> None:
         try:
-            found, spare = self._locate(serials)
+            found, spare = self.locate(serials).sound_pieces(), np.empty(HEADER + PADDING, np.uint8)
             outcome = pieces.check_headers(self.database.file.fileno(), self._page_bytes, found, spare)
             require_sound(outcome, "the header of a piece")
         except OSError as error:  # Else one bad sector would stop every removal, and so every write, for good.
@@ -133,8 +158,8 @@ class Shard:
                 name = _name(serial)
                 value = self.seals.seal_value(b"entry", name, pack_entry(entry), record[:KEY_ID_BYTES].tobytes())
                 txn.put(name, value, db=self._entries)
-                for number, start in enumerate(range(0, record.size, _PIECE_BYTES)):
-                    piece = record.data[start : start + _PIECE_BYTES]
+                for number, start in enumerate(range(0, record.size, PIECE_BYTES)):
+                    piece = record.data[start : start + PIECE_BYTES]
                     txn.put(name + number.to_bytes(2, "big"), piece, db=self._pieces)
 
         self.database.write(put, Room.TO_REMOVE)
@@ -144,9 +169,9 @@ class Shard:
 
     def drop_pages(self, serials: Sequence[int]) -> None:
         """Waits until the part of the file that has these records is written out, and takes it from the page cache."""
-        found = self._locate(serials)[0]
+        found = self.locate(serials).sound_pieces()
         if (starts := found[found[:, 0] > 0, 0] * self._page_bytes).size:
-            self.database.drop_pages(int(starts.min()), int(starts.max()) + HEADER + _PIECE_BYTES)
+            self.database.drop_pages(int(starts.min()), int(starts.max()) + HEADER + PIECE_BYTES)
 
     def remove(self, serials: Sequence[int]) -> None:
         self._check_headers(serials)
@@ -158,7 +183,7 @@ class Shard:
         except lmdb.MapFullError:
             # The list of the pages that a large record frees needs a run of free pages itself. That of a piece does
             # not. The entry goes last, so that a kill leaves no piece without one.
-            for number in reversed(range(len(self._locate(serials)[0]))):
+            for number in reversed(range(len(self.locate(serials).sound_pieces()))):
                 self.database.write(partial(self._delete_piece, _name(serials[0]), number), Room.NONE)
             self.database.write(delete, Room.NONE)
 
@@ -197,7 +222,6 @@ class Shard:
 
 def warm_up() -> None:
     """Loads or compiles the loops now, so that no request waits for them."""
-    path, found, nothing = np.zeros((0, 0), np.uint8), np.zeros((0, 2), np.int64), np.zeros(0, np.uint8)
-    pieces.locate(-1, -1, path, np.zeros(0, np.int64), found, nothing)
-    pieces.fetch(-1, -1, PAGE_BYTES, found, nothing, nothing)
-    pieces.check_headers(-1, PAGE_BYTES, found, nothing)
+    where = Located.nowhere()
+    pieces.locate(-1, -1, where.tails, np.zeros(0, np.int64), where.found, where.ends, where.tails)
+    pieces.check_headers(-1, PAGE_BYTES, where.found, np.zeros(0, np.uint8))

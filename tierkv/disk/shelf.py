@@ -15,9 +15,10 @@ from tierkv.disk import database
 from tierkv.disk.budget import Budget
 from tierkv.disk.folder import Folder
 from tierkv.disk.listing import Listing
+from tierkv.disk.pieces import DIRECT_BYTES
 from tierkv.disk.record import DamageError, Entry
 from tierkv.disk.sealing import Seals
-from tierkv.disk.shard import DIRECT_BYTES, Shard, footprint, footprints
+from tierkv.disk.shard import Located, Shard, footprint, footprints
 from tierkv.disk.workers import Scratch, Workers
 from tierkv.native.jit import Bytes, Numbers
 
@@ -29,7 +30,7 @@ _BATCH = 512
 _Item = TypeVar("_Item")
 
 
-def _shard_of(address: int) -> int:
+def file_of(address: int) -> int:
     return address >> _SERIAL_BITS
 
 
@@ -38,7 +39,7 @@ class NoSpaceError(Exception):
 
 
 class Shelf:
-    """Any thread may `read`. All else is for one thread, which collects `lost` after each change."""
+    """Any thread may `locate`. All else is for one thread, which collects `lost` after each change."""
 
     def __init__(self, folder: Folder, budget: Budget, seals: Seals) -> None:
         self.seals = seals
@@ -83,10 +84,11 @@ class Shelf:
                 shard.used += int(sizes.sum())
                 yield number << _SERIAL_BITS | listing.serials, sizes, listing
 
-    def read(self, address: int, most_bytes: int, scratch: Scratch) -> Bytes:
-        if not (shard := self._shards.get(_shard_of(address))):
+    def locate(self, addresses: Sequence[int]) -> Located:
+        """They are all in one file."""
+        if not (shard := self._shards.get(file_of(addresses[0]))):
             raise DamageError("its file was lost")
-        return shard.read(address & _SERIAL_MASK, most_bytes, scratch)
+        return shard.locate([address & _SERIAL_MASK for address in addresses])
 
     def add(self, records: Sequence[tuple[Entry, Bytes]]) -> list[int]:
         """Writes all or none, and returns their addresses."""
@@ -139,8 +141,8 @@ class Shelf:
         self._unlink_lost()
         records.sort(reverse=True)
         while records:
-            number = _shard_of(records[-1][0])
-            batch = [record for record in records[-_BATCH:] if _shard_of(record[0]) == number]
+            number = file_of(records[-1][0])
+            batch = [record for record in records[-_BATCH:] if file_of(record[0]) == number]
             self._change(number, Shard.remove, [address & _SERIAL_MASK for address, _ in batch])
             if shard := self._shards.get(number):
                 shard.used -= sum(size for _, size in batch)
@@ -150,7 +152,7 @@ class Shelf:
         """Takes (address, low, time of use)."""
         by_shard = defaultdict(list)
         for address, low, used_at in sorted(uses):
-            by_shard[_shard_of(address)].append((address & _SERIAL_MASK, low, used_at))
+            by_shard[file_of(address)].append((address & _SERIAL_MASK, low, used_at))
         for number, items in by_shard.items():
             for start in range(0, len(items), _BATCH):
                 self._change(number, Shard.mark_used, items[start : start + _BATCH])
@@ -190,7 +192,7 @@ class Shelf:
             self._to_unlink.pop()
 
     def is_lost(self, address: int) -> bool:
-        return _shard_of(address) in self.lost
+        return file_of(address) in self.lost
 
     @property
     def needs_repacking(self) -> bool:
@@ -209,7 +211,7 @@ class Shelf:
                 entries = {number << _SERIAL_BITS | serial: entry for serial, entry in shard.scan() if entry}
                 for address in sorted(entries, key=is_pinned, reverse=True):
                     try:
-                        record = self.read(address, entries[address].record_bytes, scratch)
+                        record = shard.read(address & _SERIAL_MASK, entries[address].record_bytes, scratch)
                         yield address, self.add([(entries[address], record)])[0]
                     except NoSpaceError:
                         if is_pinned(address):

@@ -38,7 +38,7 @@ class Bench:
     """What a worker thread keeps from job to job."""
 
     def __init__(self) -> None:
-        self.codec, self.scratch = Codec(), Scratch()
+        self.codec, self.scratch, self.spare = Codec(), Scratch(), Scratch()
 
 
 class Workers:

@@ -19,14 +19,13 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
 from numba.np.numpy_support import carray
 
-from tierkv.native.jit import WORD, instruction, try_compiling
+from tierkv.native.jit import try_compiling
+from tierkv.native.memory import LINE, add, call, prefetch, stream_line
 from tierkv.sizes import KIB, MIB
 from tierkv.spans import strided_runs
 
-LINE = 64
 LEAST_BYTES = 4 * MIB  # A smaller copy is better left in the cache, for whoever reads it next.
 _LEAST_ALONE = 64 * KIB  # Torch itself copies less on one thread.
 _LEAST_RUN = KIB
@@ -44,32 +43,6 @@ class Cut(NamedTuple):
     size: int
 
 
-@instruction(numba.void)
-def _stream_line(builder: Any, target: Any, source: Any) -> None:
-    pointer = ir.VectorType(WORD, LINE // 8).as_pointer()
-    line = builder.load(builder.inttoptr(source, pointer), align=1)
-    store = builder.store(line, builder.inttoptr(target, pointer), align=LINE)
-    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
-
-
-@instruction(numba.void)
-def _prefetch(builder: Any, address: Any) -> None:
-    pointer, option = ir.IntType(8).as_pointer(), ir.IntType(32)
-    kind = ir.FunctionType(ir.VoidType(), [pointer, option, option, option])
-    prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-    builder.call(prefetch, [builder.inttoptr(address, pointer), option(0), option(2), option(1)])  # Data, to read.
-
-
-@instruction(numba.int64)
-def _take(builder: Any, counter: Any, count: Any) -> Any:
-    return builder.atomic_rmw("add", builder.inttoptr(counter, WORD.as_pointer()), count, "seq_cst")
-
-
-@instruction(numba.int64)
-def _call(builder: Any, function: Any, *words: Any) -> Any:
-    return builder.call(builder.inttoptr(function, ir.FunctionType(WORD, [WORD] * len(words)).as_pointer()), words)
-
-
 def _copy(job: Any) -> None:
     """Each thread takes shares until none is left. Its last, empty, take also orders its stores before its return.
 
@@ -79,11 +52,11 @@ def _copy(job: Any) -> None:
     errand, thread_self, caller = job[8], job[9], job[10]
     words = carray(job, _HEAD + blocks + rows)
     offsets, row_offsets = words[_HEAD:], words[_HEAD + blocks :]
-    if errand and _call((thread_self,)) == caller:
-        _call((errand,))
+    if errand and call((thread_self,)) == caller:
+        call((errand,))
     share = max(1, _SHARE_BYTES // run)
     while True:
-        first = _take((np.int64(words.ctypes.data), share))
+        first = add((np.int64(words.ctypes.data), share))
         if first >= blocks * rows:
             return
         to = of = 0
@@ -94,10 +67,10 @@ def _copy(job: Any) -> None:
             for page in range(0, run if number > first else 0, _PAGE):
                 # The processor reads ahead only within a page. This has it look up the coming pages' addresses early.
                 ahead = page + min(_AHEAD, run)
-                _prefetch((of + ahead if ahead < run else next_of + ahead - run,))
-                _prefetch((to + ahead if ahead < run else next_to + ahead - run,))
+                prefetch((of + ahead if ahead < run else next_of + ahead - run,))
+                prefetch((to + ahead if ahead < run else next_to + ahead - run,))
                 for at in range(page, min(page + _PAGE, run), LINE):
-                    _stream_line((to + at, of + at))
+                    stream_line((to + at, of + at))
             to, of = next_to, next_of
 
 
@@ -124,9 +97,9 @@ def prepare() -> "tuple[Callable[[int, int], object], int] | None":
 def _rows(shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int) -> "tuple[int, array[int], bool] | None":
     """The bytes of a block's runs, the offset of each, and whether those are whole lines. None for short runs."""
     run, offsets = strided_runs(shape, strides, item_bytes, _LEAST_RUN)
-    if not offsets or run % LINE:
+    if not offsets.size or run % LINE:
         return None
-    return run, array("q", offsets), not any(offset % LINE for offset in offsets)
+    return run, array("q", offsets.tobytes()), not (offsets % LINE).any()
 
 
 def stream(

@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import unpack_tuple
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -30,6 +31,11 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "boundscheck": False, "error_model": 
 
 def _is_disabled() -> bool:
     return bool(getattr(numba.config, "DISABLE_JIT", False))
+
+
+def has_features(*names: str) -> bool:
+    """Of the processor that numba compiles for. Its cache keeps apart the code for each."""
+    return {f"+{name}" for name in names} <= set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
 
 def compiled(function: _Function) -> _Function:
@@ -54,7 +60,10 @@ def compiled(function: _Function) -> _Function:
 
 
 def inner(function: _Function) -> _Function:
-    """Only for other loops to call. It allocates nothing, so it need not count references to its arrays."""
+    """Only for other loops to call. It allocates nothing, so it need not count references to its arrays.
+
+    Each count would be an atomic operation, which waits for all the stores before it.
+    """
     options: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "_nrt": False}
     return cast(_Function, numba.njit(**options)(function))
 
@@ -114,4 +123,5 @@ def _c_function(name: str, signature: Any) -> Callable[..., int]:
 # The C library's, on a 64-bit machine. An array's address is `array.ctypes.data`.
 pread = _c_function("pread", types.int64(types.int32, types.uintp, types.int64, types.int64))
 fadvise = _c_function("posix_fadvise", types.int32(types.int32, types.int64, types.int64, types.int32))
+usleep = _c_function("usleep", types.int32(types.uint32))
 memmove = _c_function("memmove", types.uintp(types.uintp, types.uintp, types.int64))

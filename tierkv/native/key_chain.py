@@ -17,10 +17,9 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core.cgutils import alloca_once_value, get_or_insert_function
-from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
-from tierkv.native.jit import WORD, instruction, try_compiling
+from tierkv.native.jit import WORD, has_features, instruction, try_compiling
 
 Chainer = Callable[[bytes, list[int] | NDArray[np.uint32], int], list[bytes] | None]
 
@@ -172,7 +171,7 @@ def _can_run() -> bool:
     """LLVM ends the process if it is given an instruction that its target lacks."""
     if platform.machine() != "x86_64" or not _objects_are_as_expected():
         return False
-    return "+sha" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return has_features("sha")
 
 
 @functools.cache

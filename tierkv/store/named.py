@@ -47,7 +47,10 @@ class NamedStore(Store):
             return stored
 
     def get_pages(self, group: int, names: Sequence[str], out: Sequence[torch.Tensor]) -> int:
-        """Fills `out` up to the first page that is missing or damaged, and returns the count. It leaves the rest."""
+        """Fills `out` up to the first page that is missing or damaged, and returns the count.
+
+        Each later page is left as it was, or has its own bytes.
+        """
         with self._call() as core:
             prefix, target = self._batch(group, names), self._part(group, names, out)
             page_tokens, pulled = self.layout.groups[group].block_tokens, NOTHING

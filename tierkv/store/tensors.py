@@ -9,9 +9,9 @@ import torch
 
 from tierkv.core.parts import Part
 from tierkv.errors import InputError
-from tierkv.host.streaming import LINE
 from tierkv.keys import Chain, Prefix
 from tierkv.layout import Group, Layout
+from tierkv.native.memory import LINE
 
 
 def _check(tensor: object, group: Group, name: str, tokens: range) -> torch.Tensor:

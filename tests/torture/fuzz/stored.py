@@ -17,10 +17,12 @@ from tests.torture.damages import PAGE, tree_pages
 from tests.torture.folders import TOKENS, Sort, delete, load, pin, put
 from tierkv import Sliding
 from tierkv.disk import database
+from tierkv.disk.batch import Batch, Gate
 from tierkv.disk.codec import Codec, Geometry
 from tierkv.disk.record import HEADER_BYTES, DamageError, pack_record, unpack_record
 from tierkv.disk.sealing import CHECKSUM_BYTES, Seals
-from tierkv.disk.shard import Shard
+from tierkv.disk.shard import Located, Shard
+from tierkv.disk.targets import Target
 from tierkv.disk.workers import Scratch
 from tierkv.errors import InputError
 from tierkv.responses import ResponseCache
@@ -51,10 +53,18 @@ def _no_edits(pages, places):
     return [_EDIT.pack(page, place, 0) for page in range(len(pages)) for place in places]
 
 
+def _through_a_batch(record, out):
+    """The block as the compiled loop decodes it, or None. The record stands as a piece that lay in the tree."""
+    where = Located(-1, -1, PAGE, np.array([[0, record.size]]), np.array([[0, 1]]), record[None].copy(), None)
+    batch = Batch([(_KEY, out.size, Target(out.ctypes.data, out.size), None)], Gate())
+    return None if list(batch.read(where, np.empty(where.room_for(record.size), np.uint8))) else out
+
+
 def records(_):
     """A record after its checksum. What decodes must also survive being encoded again."""
     faults.fence_arrays()
     codec, random, seeds = Codec(), np.random.default_rng(0), []
+    codec.choice, codec.vector = "small", False
     shapes = [
         (1, 16, 8, 2),
         (2, 16, 24, 2),
@@ -77,8 +87,16 @@ def records(_):
         for before in (True, False):
             faults.move_fence(before)
             out = np.empty(shape.nbytes if 0 < shape.nbytes <= 2**16 else 1, np.uint8)
-            with contextlib.suppress(DamageError) if before else _damage_is_a_refusal():
-                unpack_record(codec, _KEY, np.frombuffer(xxh3_128_digest(data) + data, np.uint8).copy(), out)
+            record = np.frombuffer(xxh3_128_digest(data) + data, np.uint8).copy()
+            compiled = _through_a_batch(record, np.empty_like(out))
+            try:
+                unpack_record(codec, _KEY, record, out)
+            except DamageError as error:
+                assert compiled is None, "only the compiled loop takes it"
+                if not before:
+                    raise InputError from error
+            else:
+                assert compiled is None or (compiled == out).all(), "the twins differ"
         again = np.empty_like(out)
         unpack_record(codec, _KEY, pack_record(codec, _KEY, out, shape).copy(), again)
         assert (again == out).all(), "the codec lost bits"
