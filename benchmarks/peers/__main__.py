@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.peers.cases import CASES, LOOKUP, EngineTensor
-from benchmarks.peers.contenders import COPIES, DEVICE, OURS, PEERS, ROOT
+from benchmarks.peers.cases import CASES, DISK_CASES, LOOKUP, EngineTensor
+from benchmarks.peers.contenders import BASELINE, COPIES, DEVICE, OURS, PEERS, ROOT
 from benchmarks.peers.plot import svg
 from benchmarks.peers.suites import Run
 from benchmarks.peers.tables import markdown
@@ -20,8 +20,8 @@ from tierkv.sizes import parse_size
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks peers", description=__doc__)
     for flag, choices in (
-        ("--suites", ["host", "disk", "lookup"]),
-        ("--cases", [case.name for case in CASES]),
+        ("--suites", ["host", "disk", "codec", "lookup"]),
+        ("--cases", [case.name for case in (*CASES, *DISK_CASES)]),
         ("--peers", sorted({peer.package for peer in PEERS})),
     ):
         parser.add_argument(flag, nargs="*", choices=choices, default=choices, help="default: all")
@@ -35,12 +35,13 @@ def main() -> None:
     args, real = _arguments(), real_kv()
     torch.set_num_threads(1)  # OpenMP's idle threads spin for a while, and this process's would do so during a trial.
     args.out.mkdir(parents=True, exist_ok=True)
-    plan = [(case, ("host", "disk")) for case in CASES if case.name in args.cases] + [(LOOKUP, ("lookup",))]
+    plan = [(case, ("host", "disk", "codec")) for case in CASES] + [(case, ("disk",)) for case in DISK_CASES]
+    plan = [step for step in plan if step[0].name in args.cases] + [(LOOKUP, ("lookup",))]
     with (
         tempfile.TemporaryDirectory(dir=args.out.resolve()) as folder,
         contextlib.closing(Run(Path(folder), parse_size(args.memory, "--memory"), args.seconds)) as run,
     ):
-        for contender in (OURS, *(peer for peer in PEERS if peer.package in args.peers), *COPIES, DEVICE):
+        for contender in (OURS, BASELINE, *(peer for peer in PEERS if peer.package in args.peers), *COPIES, DEVICE):
             if set(contender.suites) & set(args.suites):
                 run.enter(contender, args.out)
         for case, suites in sorted(plan, key=lambda step: step[0].nbytes):

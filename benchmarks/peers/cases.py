@@ -13,9 +13,13 @@ from tierkv.host.arena import memory_file
 
 @dataclass(frozen=True)
 class Case:
+    """`shape` is of 16-bit items. The peers take KV in fp8 for half as many of those, as they only move its bytes."""
+
     name: str
     title: str
     shape: tuple[int, ...]
+    is_fp8: bool = False
+    is_slow: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -26,6 +30,10 @@ CASES = tuple(
     Case(f"{name}-{tokens // 1024}k", f"{title}, {tokens // 1024}k", (layers, 2, tokens, heads, width))
     for name, title, layers, heads, width in (("smol", "SmolLM2", 30, 3, 64), ("llama", "Llama-8B", 32, 8, 128))
     for tokens in (4096, 32768)
+)
+DISK_CASES = (
+    Case("fp8", "Llama-8B in fp8, 8k", (32, 2, 8192, 8, 64), is_fp8=True),
+    Case("slow", "Llama-8B, 8k, at 1 GB/s", (32, 2, 8192, 8, 128), is_slow=True),
 )
 LOOKUP = Case("lookup", "128k", (1, 2, 131072, 1, 4))  # A lookup moves no KV, so its size does not matter.
 
@@ -38,7 +46,7 @@ class EngineTensor:
         os.ftruncate(self._descriptor, case.nbytes)
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         self.kv = mapped_tensor(self._descriptor, case.shape)
-        self._real = real
+        self._real = real.to(torch.float8_e4m3fn).view(torch.bfloat16) if case.is_fp8 else real
         self.fill()
 
     def fill(self) -> None:

@@ -22,9 +22,9 @@ class Coding(NamedTuple):
     decode: float
 
 
-def measure_coding(kv: torch.Tensor) -> Coding:
+def measure_coding(kv: torch.Tensor, is_fp8: bool) -> Coding:
     layers, _, _, heads, width = kv.shape
-    shape = Geometry(rows=2 * layers, tokens=_TOKENS, width=heads * width, item_bytes=2)
+    shape = Geometry(rows=2 * layers, tokens=_TOKENS, width=heads * width * (1 + is_fp8), item_bytes=2 - is_fp8)
     parts, cores = kv.split(_TOKENS, dim=2), len(os.sched_getaffinity(0))
     chosen = parts[:: max(1, kv.nbytes // _SAMPLE_BYTES)]
     blocks = [part.contiguous().view(torch.uint8).numpy().ravel() for part in chosen]

@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -37,14 +39,16 @@ class Contender:
     package: str  # Empty for a limit.
     suites: tuple[str, ...]
     variant: str = ""
+    commit: str = ""  # Of tierkv, if it is not the working tree.
 
     @property
     def process(self) -> str:
         """A peer's variants share one. The limits do not, or torch's spinning threads would slow `memcpy`."""
-        return self.module if self.package else f"{self.module}{self.variant}"
+        return f"{self.module}{self.commit}" if self.package else f"{self.module}{self.variant}"
 
 
-OURS = Contender("tierkv", "ours", "tierkv", ("host", "disk", "lookup"))
+OURS = Contender("tierkv", "ours", "tierkv", ("host", "disk", "codec", "lookup"))
+BASELINE = Contender("tierkv 31d4e99", "ours", "tierkv", ("host", "disk", "codec"), commit="31d4e99")
 DEVICE = Contender("device", "device", "", ("disk",))
 COPIES = (Contender("memcpy", "memory", "", ("host",)), Contender("torch copy", "memory", "", ("host",), "torch"))
 PEERS = (
@@ -87,21 +91,35 @@ def _install(module: str, home: Path) -> None:
         ready.write_text(wanted.read_text())
 
 
+def _checkout(commit: str) -> Path:
+    """A folder with the package as it was at a commit."""
+    if not (folder := ROOT / "build" / commit).exists():
+        done = subprocess.run(
+            ["git", "archive", commit, "tierkv", "connector", "service"], cwd=ROOT, capture_output=True
+        )
+        if done.returncode:
+            raise TrialError(done.stderr.decode())
+        with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+            archive.extractall(folder, filter="data")
+    return folder
+
+
 class Process:
     """Stopped between calls, so that no contender's idle threads take a core from another."""
 
-    def __init__(self, module: str, log: Path) -> None:
-        python, (ours, theirs) = _python(module), socket.socketpair()
+    def __init__(self, contender: Contender, log: Path) -> None:
+        python, (ours, theirs) = _python(contender.module), socket.socketpair()
         self._log = log
         with theirs, log.open("w") as output:
             self._process = subprocess.Popen(
                 [python, "-m", "benchmarks.peers.worker", str(theirs.fileno())],
                 env={**os.environ, **_VARIABLES, "PYTHONPATH": str(ROOT)},
+                cwd=_checkout(contender.commit) if contender.commit else ROOT,  # Python looks there first.
                 pass_fds=[theirs.fileno()],
                 stdout=output,
                 stderr=output,
             )
-        self._connection = Connection(ours.detach())
+        self._connection, self.pid = Connection(ours.detach()), self._process.pid
 
     def call(self, *message: object) -> Any:
         self._process.send_signal(signal.SIGCONT)

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.peers.cases import Case
 from benchmarks.peers.coding import Coding
-from benchmarks.peers.contenders import COPIES, DEVICE, OURS, PEERS
+from benchmarks.peers.contenders import BASELINE, COPIES, DEVICE, OURS, PEERS
 
 
 @dataclass(frozen=True)
@@ -16,18 +16,30 @@ class Measure:
     unit: str = "GB/s"
     against_peer: float | None = None
     against_limit: float | None = None
+    against_baseline: float | None = None
 
 
 MEASURES = {
     "load": Measure("Load from host", "GB/s", 1.2, 0.9),
     "store": Measure("Store: the caller's wait", "GB/s", 1.2, 0.8),
-    "cold": Measure("Cold load from disk", "GB/s", 1.2, 0.85),
+    "cold": Measure("Cold load from disk", "GB/s", 1.25, 0.75),
+    "cpu": Measure("CPU time of a cold load", "s/GB", against_baseline=1 / 0.55),
     "warm": Measure("Warm load from disk"),
     "write": Measure("Write to a full disk tier", "GB/s", 1, 0.7),
     "held": Measure("Tokens held per GB of disk", "tokens", 1.35, 0.9),
+    "encode": Measure("Rice encoding on one core", against_baseline=1.3),
+    "decode": Measure("Rice decoding on one core", against_baseline=1.6),
     "lookup": Measure("Keys and lookup, from a list", "ms", 3, 1 / 1.3),
     "packed": Measure("Keys and lookup, from an array", "ms"),
 }
+
+
+def _for_case(key: str, measure: Measure, case: Case) -> Measure:
+    """KV in fp8, and the slower device, each have one target."""
+    if not (case.is_fp8 or case.is_slow):
+        return measure
+    against_peer = (1 if case.is_fp8 else 1.35) if key == "cold" else None
+    return replace(measure, against_peer=against_peer, against_limit=None, against_baseline=None)
 
 
 @dataclass(frozen=True)
@@ -49,8 +61,15 @@ class Row:
     def of_peer(self) -> float | None:
         return self.best_peer and median(self.costs[self.best_peer]) / median(self.costs[OURS.name])
 
+    @property
+    def of_baseline(self) -> float | None:
+        return (
+            median(self.costs[BASELINE.name]) / median(self.costs[OURS.name]) if BASELINE.name in self.costs else None
+        )
+
     def shown(self, cost: float) -> float:
-        return {"GB/s": self.case.nbytes / cost / 1e9, "tokens": 1e9 / cost, "ms": 1e3 * cost}[self.measure.unit]
+        rate = self.case.nbytes / cost / 1e9
+        return {"GB/s": rate, "s/GB": 1 / rate, "tokens": 1e9 / cost, "ms": 1e3 * cost}[self.measure.unit]
 
 
 class Results:
@@ -72,11 +91,13 @@ class Results:
                     yield Row(measure, case, costs, "a million blocks", middle["thousand"] / middle["million"])
                     continue
                 cost, name = self._limit(key, case, middle)
-                yield Row(measure, case, costs, name, cost and cost / middle[OURS.name])
+                yield Row(_for_case(key, measure, case), case, costs, name, cost and cost / middle[OURS.name])
 
     def _limit(self, key: str, case: Case, middle: dict[str, float]) -> tuple[float | None, str | None]:
         if key in ("load", "store"):
             return min(((middle[c.name], c.name) for c in COPIES if c.name in middle), default=(None, None))
+        if key in ("cpu", "encode", "decode"):
+            return None, None
         coding = self.coding[case]
         if key == "held":
             return case.nbytes / case.shape[2] / coding.ratio, "the codec's ratio"

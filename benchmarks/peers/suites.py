@@ -13,10 +13,11 @@ from typing import Any
 
 from benchmarks.measuring import require
 from benchmarks.peers.caches import Setup
-from benchmarks.peers.cases import Case, EngineTensor
+from benchmarks.peers.cases import CASES, Case, EngineTensor
 from benchmarks.peers.coding import measure_coding
 from benchmarks.peers.contenders import DEVICE, OURS, Contender, Process, TrialError
 from benchmarks.peers.results import Results
+from benchmarks.peers.throttle import BALLAST, slow_device
 from tierkv.sizes import GIB, MIB
 
 _MOST_ROUNDS = 25
@@ -35,7 +36,7 @@ class Run:
         """A peer that cannot run here is left out, and the report says why."""
         try:
             if contender.process not in self._processes:
-                self._processes[contender.process] = Process(contender.module, logs / f"{contender.process}.log")
+                self._processes[contender.process] = Process(contender, logs / f"{contender.process}.log")
             if version := self._call(contender, "version", contender.module, contender.package):
                 self.results.versions[contender.package] = version
             self.contenders.append(contender)
@@ -50,7 +51,7 @@ class Run:
         return self._processes[contender.process].call(method, contender.name, *arguments)
 
     def _excuse(self, contender: Contender, where: str, error: TrialError) -> None:
-        require(contender.module != OURS.module, f"tierkv to run, but:\n{error}")
+        require(contender.module != OURS.module or contender.commit, f"tierkv to run, but:\n{error}")
         print(f"{contender.name} failed in {where}:\n{error}", flush=True)
         self.results.absent.append(f"{contender.name} could not run {where}: {str(error).strip().splitlines()[-1]}")
 
@@ -74,7 +75,8 @@ class Run:
             folder = self._folder / contender.name.replace(" ", "-")
             if cap := disk_bytes(contender):
                 folder.mkdir()
-            setup = Setup(case.shape, contender.variant, str(folder) if cap else None, cap)
+            ballast = str(self._folder.with_name(BALLAST)) if case.is_slow else None
+            setup = Setup(case.shape, contender.variant, str(folder) if cap else None, cap, case.is_fp8, ballast)
             try:
                 self._call(contender, "open", contender.module, setup, tensor.path)
                 present.append(contender)
@@ -107,7 +109,9 @@ class Run:
         number = next(self._numbers)
         return number, tensor.stamp(number % 256), *self._call(contender, "store", number)
 
-    def _load(self, contender: Contender, tensor: EngineTensor, number: int, digest: int, cold: bool) -> float:
+    def _load(
+        self, contender: Contender, tensor: EngineTensor, number: int, digest: int, cold: bool
+    ) -> tuple[float, float]:
         if contender is DEVICE:
             return self._call(contender, "load", number, cold)
         tensor.kv.zero_()
@@ -124,17 +128,42 @@ class Run:
                 for contender in self._turns(present, self._seconds / 2 / len(groups), least=3):
                     number, digest, wait, _ = self._store(contender, tensor)
                     self.results.add("store", case, contender.name, wait)
-                    self.results.add("load", case, contender.name, self._load(contender, tensor, number, digest, False))
+                    self.results.add(
+                        "load", case, contender.name, self._load(contender, tensor, number, digest, False)[0]
+                    )
+
+    def codec(self, case: Case, tensor: EngineTensor) -> None:
+        with self._opened([c for c in self.contenders if "codec" in c.suites], case, tensor, lambda _: 0) as present:
+            for contender in self._turns(present, self._seconds / 2, least=5):
+                for path, seconds in zip(("encode", "decode"), self._call(contender, "code"), strict=True):
+                    self.results.add(path, case, contender.name, seconds)
 
     def disk(self, case: Case, tensor: EngineTensor) -> None:
+        with contextlib.ExitStack() as undo:
+            if case.is_slow:
+                pids, nbytes = [process.pid for process in self._processes.values()], case.nbytes * len(self.contenders)
+                try:
+                    slow = undo.enter_context(slow_device(self._folder, nbytes, pids))
+                except OSError as error:
+                    self.results.absent.append(f"{case.title} is left out. It needs root and cgroups: {error}")
+                    return
+                undo.callback(setattr, self, "_folder", self._folder)
+                self._folder = slow
+            self._disk(case, tensor)
+
+    def _disk(self, case: Case, tensor: EngineTensor) -> None:
         """Only short prefixes time writes: the rate is the same for long ones, and filling a tier for them is slow."""
         cap, writes = max(512 * MIB, case.nbytes * 3 // 2), case.shape[2] <= 4096
-        self.results.coding[case] = coding = measure_coding(tensor.kv)
+        self.results.coding[case] = coding = measure_coding(tensor.kv, case.is_fp8)
         for group in (groups := self._groups("disk", case)):
             with self._opened(group, case, tensor, lambda _: cap) as present:
                 last, failed = {}, list[Contender]()
                 for contender in present:
-                    room = 0 if not writes or contender is DEVICE else cap * (coding.ratio if contender is OURS else 1)
+                    room = (
+                        0
+                        if not writes or contender is DEVICE
+                        else cap * (coding.ratio if contender.module == OURS.module else 1)
+                    )
                     with self._excusing(contender, case, tensor, failed):
                         for _ in range(max(1, math.ceil(room / case.nbytes))):
                             last[contender] = self._store(contender, tensor)[:2]
@@ -145,9 +174,11 @@ class Run:
                         if writes:
                             *last[contender], _, seconds = self._store(contender, tensor)
                             self.results.add("write", case, contender.name, seconds)
-                        for path in ("cold",) if contender is DEVICE else ("cold", "warm"):
-                            seconds = self._load(contender, tensor, *last[contender], cold=path == "cold")
+                        for path in ("cold", "warm") if contender is not DEVICE and case in CASES else ("cold",):
+                            seconds, used = self._load(contender, tensor, *last[contender], cold=path == "cold")
                             self.results.add(path, case, contender.name, seconds)
+                            if path == "cold" and contender is not DEVICE:
+                                self.results.add("cpu", case, contender.name, used)
                 for contender in present:
                     if writes and contender not in (DEVICE, *failed):
                         self.results.add("held", case, contender.name, 1 / self._call(contender, "tokens_per_byte"))

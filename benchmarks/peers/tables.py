@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.contenders import COPIES, DEVICE, OURS, PEERS
+from benchmarks.peers.contenders import BASELINE, COPIES, DEVICE, OURS, PEERS
 from benchmarks.peers.results import Results, Row
 
 
@@ -47,6 +47,7 @@ def _summary(row: Row) -> list[str]:
         _ratio(row.of_peer, measure.against_peer),
         row.limit_name or "",
         _ratio(row.of_limit, measure.against_limit),
+        _ratio(row.of_baseline, measure.against_baseline),
     ]
 
 
@@ -58,8 +59,9 @@ def _machine() -> str:
 
 def markdown(results: Results) -> str:
     rows = list(results.rows())
-    names = [c.name for c in (OURS, *PEERS, *COPIES, DEVICE) if any(c.name in row.costs for row in rows)]
+    names = [c.name for c in (OURS, BASELINE, *PEERS, *COPIES, DEVICE) if any(c.name in row.costs for row in rows)]
     head = ("Path", "Prefix", "tierkv", "Best peer", "Against it (target)", "Limit", "Against it (target)")
+    head += (f"Against {BASELINE.commit} (target)",)
     details = (
         [f"{row.measure.title}, {row.measure.unit}", row.case.title, str(len(row.costs[OURS.name]))]
         + [_with_spread(row, name) for name in names]

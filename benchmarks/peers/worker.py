@@ -38,6 +38,12 @@ def _bytes_read() -> int:
     return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"])
 
 
+def _read_directly(path: str) -> None:
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file, mmap.mmap(-1, 2**22) as buffer:
+        while file.readinto(buffer):
+            pass
+
+
 def _evict_pages(setup: Setup) -> None:
     """The kernel keeps the pages that a process has mapped, as LMDB's are, so those are let go first."""
     madvise = ctypes.CDLL(None).madvise
@@ -90,7 +96,8 @@ class Trials:
         wait = timed(lambda: cache.store(tokens, kv))
         return wait, wait + (timed(lambda: (cache.settle(), os.sync())) if cache.setup.folder else 0)
 
-    def load(self, name: str, number: int, cold: bool) -> float:
+    def load(self, name: str, number: int, cold: bool) -> tuple[float, float]:
+        """The seconds that it takes, and those of the process's CPU time."""
         cache, kv = self._open[name]
         tokens, loaded = prompt(number, kv.shape[2]), []
         if cache.setup.folder:
@@ -99,11 +106,18 @@ class Trials:
             os.sync()
             _evict_pages(cache.setup)
         _bind_threads(apart=not cache.setup.folder)
-        before = _bytes_read()
+        if cache.setup.ballast:
+            _read_directly(cache.setup.ballast)
+        before, used = _bytes_read(), time.process_time()
         seconds = timed(lambda: loaded.append(cache.load(tokens, kv)))
+        used = time.process_time() - used
         require(loaded == [len(tokens)], f"{name} to load {len(tokens)} tokens, not {loaded[0]}")
         require(not cold or _bytes_read() - before > 0.6 * kv.nbytes, f"{name}'s cold load to read the device")
-        return seconds
+        return seconds, used
+
+    def code(self, name: str) -> tuple[float, float]:
+        cache, kv = self._open[name]
+        return cache.code(kv)
 
     def lookup(self, name: str, number: int, packed: bool) -> float:
         cache, kv = self._open[name]

@@ -20,6 +20,8 @@ class Setup:
     variant: str
     folder: str | None
     disk_bytes: int
+    is_fp8: bool = False
+    ballast: str | None = None
 
     @property
     def token_bytes(self) -> int:
