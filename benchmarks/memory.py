@@ -12,7 +12,7 @@ import torch
 from benchmarks.measuring import report, require
 from benchmarks.real_kv import LAYOUT, real_kv, tokens_named
 from tierkv import KVStore, Layout
-from tierkv.disk import batch, codec
+from tierkv.disk.batch import warm_up
 from tierkv.sizes import GIB, MIB
 
 BLOCKS = 1_000_000
@@ -24,11 +24,6 @@ def anonymous_bytes() -> int:
     """Pages of the mapped files are the kernel's cache, which it takes back at will, so they do not count."""
     gc.collect()
     return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
-def warm_up() -> None:
-    codec.warm_up()
-    batch.warm_up()
 
 
 def overhead() -> None:

@@ -10,12 +10,13 @@ import lmdb
 import numpy as np
 
 from tierkv.clock import Deadline
+from tierkv.core import heap
 from tierkv.core.disk_reads import DiskReader
 from tierkv.core.disk_writes import Encoder, WriteBehind
 from tierkv.core.pins import SavedPins
 from tierkv.directory.restoring import Found, restore
 from tierkv.directory.tier import Tier
-from tierkv.disk import batch, codec, shard
+from tierkv.disk import batch, shard
 from tierkv.disk.budget import Budget, least_cap
 from tierkv.disk.codec import Geometry
 from tierkv.disk.folder import Folder
@@ -121,9 +122,9 @@ class DiskTier:
             self.folder.record_cap(self.cap)
         except OSError as error:
             _log.warning("Cannot write to %s: %s", self.folder.path, error)
-        codec.warm_up()
         shard.warm_up()
-        batch.warm_up()
+        batch.warm_up(sealed=bool(seals.keyring))
+        heap.trim()
         tiers = core.directory.tiers
         if tiers.transit and (stored := tiers.last.used):
             # So that the first reload after a restart does not wait for page faults too.

@@ -18,7 +18,7 @@ from tierkv.disk.shard import Located
 from tierkv.disk.shelf import Shelf, file_of
 from tierkv.disk.structure import require_sound
 from tierkv.disk.targets import Target, pages_target
-from tierkv.disk.workers import Bench, Workers
+from tierkv.disk.workers import Bench, Slots, Workers
 from tierkv.sizes import MIB
 from tierkv.spans import Spans
 
@@ -81,7 +81,7 @@ class DiskReader:
         self._last_end = 0.0
         # While some threads decode, the others keep the device busy with the blocks that come next.
         self._threads = max(threads, min(_READS_A_THREAD * threads, _MOST_READS))
-        self.workers = Workers("read", self._threads)
+        self.workers, self._slots = Workers("read", self._threads), Slots(self._threads)
 
     def start(self, moves: list[Move], delivery: Delivery) -> None:
         """Called with the lock held."""
@@ -122,12 +122,15 @@ class DiskReader:
         seals = self._shelf.seals
         with job.locating:
             job.where = where = job.where or self._shelf.locate([row.address for row in job.rows])
-        scratch = bench.scratch(where.room_for(max(row.nbytes for row in job.rows) + HEADER_BYTES + seals.record_extra))
+        largest = max(row.nbytes for row in job.rows) + HEADER_BYTES + seals.record_extra
+        scratch = self._slots(bench.number, where.room_for(min(largest, where.largest)))
         for number, length in job.batch.read(where, scratch, compiled_decoding=not seals.keyring):
             _, key, nbytes, _, spans = job.rows[number]
             try:
                 record = seals.open_record(key, scratch[HEADER:][: require_sound(length, "a piece")])
-                with self._core.arena.writing(spans) if spans else contextlib.nullcontext(bench.spare(nbytes)) as block:
+                with (
+                    self._core.arena.writing(spans) if spans else contextlib.nullcontext(bench.scratch(nbytes)) as block
+                ):
                     unpack_record(bench.codec, key, record, block)
                 job.batch.deliver(number, block)
             except BaseException as error:

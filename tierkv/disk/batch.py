@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from llvmlite import ir
 
-from tierkv.disk import rice
+from tierkv.disk import codec, rice
 from tierkv.disk.codec import Method, suits_rice
 from tierkv.disk.lmdb_pages import GARBLED, HEADER, field
 from tierkv.disk.pieces import DIRECT_BYTES, PIECE_BYTES, close_up, place_of, read_apart
@@ -198,8 +198,9 @@ class Batch:
         return range(_take_all(self._taken, len(self.status)), len(self.status))
 
 
-def warm_up() -> None:
-    """Loads or compiles the loops now, so that no request waits for them."""
+def warm_up(sealed: bool = False) -> None:
+    """Loads or compiles the loops now, and those of the codec, so that no request waits for them."""
+    codec.warm_up(rice_decoder=sealed or _hash_functions() == _NO_HASHER)
     batch, nothing = Batch([(bytes(KEY_BYTES), 0, None, None)], gate := Gate()), np.zeros(0, np.uint8)
     batch.take_rest()
     batch.deliver(0, nothing)

@@ -159,10 +159,11 @@ class Codec:
             raise ValueError(str(error)) from None
 
 
-def warm_up() -> None:
-    """Loads or compiles the loops now, so that no request waits for them."""
+def warm_up(rice_decoder: bool = True) -> None:
+    """Loads or compiles the loops now, so that no request waits for them. A compiled batch has its own Rice decoder."""
     codec = Codec()
     for shape in (Geometry(1, 64, 64, 2), Geometry(1, 64, 63, 2)):
         block, out = np.full(shape.nbytes, 0x3F, np.uint8), np.empty(shape.nbytes + SLACK, np.uint8)
         method, length = codec.encode(block, shape, out)
-        codec.decode(method, out[:length], shape, block)
+        if rice_decoder or method is not Method.RICE:
+            codec.decode(method, out[:length], shape, block)

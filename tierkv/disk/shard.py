@@ -70,6 +70,11 @@ class Located(NamedTuple):
     def arrays(self) -> tuple[Any, ...]:
         return self[:-1]
 
+    @property
+    def largest(self) -> int:
+        """At least the bytes of any of the records."""
+        return int(np.diff(self.ends).max(initial=1)) * PIECE_BYTES
+
     def room_for(self, record_bytes: int) -> int:
         return record_bytes + (record_bytes // PIECE_BYTES + 1) * (self.page_bytes + HEADER)
 

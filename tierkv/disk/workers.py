@@ -34,11 +34,30 @@ class Scratch:
         return self._memory[:nbytes]
 
 
+class Slots:
+    """A `Scratch` for each of some threads. Small ones lie side by side, and share their huge pages."""
+
+    def __init__(self, count: int) -> None:
+        self._memory: Bytes = np.empty((count, 0), np.uint8)
+        self._large = [Scratch() for _ in range(count)]
+
+    def __call__(self, number: int, nbytes: int) -> Bytes:
+        """A thread that outgrows its slot makes new ones. The others keep the old for as long as they use them."""
+        if nbytes >= _HUGE_PAGE:
+            return self._large[number](nbytes)
+        if (memory := self._memory).shape[1] < nbytes:
+            size = nbytes + nbytes // 32
+            size += -size % mmap.PAGESIZE
+            memory = self._memory = Scratch()(len(memory) * size).reshape(-1, size)
+        return memory[number, :nbytes]
+
+
 class Bench:
     """What a worker thread keeps from job to job."""
 
-    def __init__(self) -> None:
-        self.codec, self.scratch, self.spare = Codec(), Scratch(), Scratch()
+    def __init__(self, number: int = 0) -> None:
+        self.number = number
+        self.codec, self.scratch = Codec(), Scratch()
 
 
 class Workers:
@@ -50,8 +69,8 @@ class Workers:
     def __init__(self, name: str, count: int) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[Bench], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=self._work, args=(Bench(),), name=f"tierkv-{name}", daemon=True)
-            for _ in range(count)
+            threading.Thread(target=self._work, args=(Bench(number),), name=f"tierkv-{name}", daemon=True)
+            for number in range(count)
         ]
         for thread in self._threads:
             thread.start()
