@@ -201,6 +201,17 @@ class KeyMaker:
             chains.append(Chain(group, kind, _chain_keys(key, array, group.block_tokens, suffixes)))
         return Prefix(tuple(chains), chains[self._anchor], self._step, len(array))
 
+    def longer(self, prefix: Prefix, ids: NDArray[np.uint32], tenant: str, adapter: str, media: Media | None) -> Prefix:
+        """The prefix of `ids`, which begin with those of `prefix` and will not change. Only new blocks are hashed.
+
+        The two share their lists of keys, so those of the shorter one now run past its tokens.
+        """
+        for chain, (group, _, root) in zip(prefix.chains, self._roots(tenant, adapter), strict=True):
+            size, done = group.block_tokens, len(chain.keys)
+            suffixes = {n - done: data for n, data in _media_suffixes(media or {}, len(ids), size).items() if n >= done}
+            chain.keys.extend(_chain_keys(chain.keys[-1] if done else root, ids[done * size :], size, suffixes))
+        return Prefix(prefix.chains, prefix.anchor, self._step, len(ids))
+
 
 class _Spine(Latent):
     def shape(self, tokens: int) -> tuple[int, ...]:

@@ -1,24 +1,29 @@
 """vLLM's connector interface. One instance lives in the scheduler, and one in each worker."""
 
+import contextlib
+import logging
 import time
 from collections.abc import Iterable
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorRole,
     KVConnectorTransferResults,
     SupportsHMA,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from tierkv.connector.vllm import metrics
-from tierkv.connector.vllm.config import check_engine, page_groups, read_options
+from tierkv.connector.vllm import callers, metrics
+from tierkv.connector.vllm.config import check_engine, read_options
+from tierkv.connector.vllm.groups import page_groups
 from tierkv.connector.vllm.messages import Hello, Orders, Receipt
 from tierkv.connector.vllm.scheduler import SchedulerSide
-from tierkv.connector.vllm.worker import register
+from tierkv.connector.vllm.worker import WorkerSide
 from tierkv.errors import ConfigError
-from tierkv.paged import PagedWorker, Report
 
+_log = logging.getLogger("tierkv")
 _STATS_SECONDS = 1
 _SOURCES = {"remote": "external_unspecified"}
 
@@ -31,13 +36,19 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         page_groups(vllm_config, kv_cache_config)  # Refuses an unknown kind of layer before anything is built.
         # vLLM's default is to fail a request whose load fails. The scheduler reads this just after making us.
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        outer = callers.outer_transfer_config() if role == KVConnectorRole.SCHEDULER else None
+        if outer and outer.kv_load_failure_policy != "recompute" and self._kv_transfer_config.is_kv_consumer:
+            _log.warning(
+                "A load that tierkv cannot complete will fail its request. To have it recomputed, set "
+                '"kv_load_failure_policy": "recompute" beside "kv_connector": "MultiConnector" in --kv-transfer-config.'
+            )
         self._side: SchedulerSide | None = None
-        self._worker: PagedWorker | None = None
-        self._hello: Hello | None = None
-        self._orders: Orders | None = None
-        self._invalid_pages: set[int] = set()
-        self._report = Report()
+        self._worker: WorkerSide | None = None
         self._stats_due = 0.0
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -50,17 +61,18 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        self._worker, self._hello = register(self._vllm_config, self._kv_cache_config, kv_caches)
+        self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches)
 
     def get_handshake_metadata(self) -> Hello | None:
-        return self._hello
+        return self._worker.hello if self._worker else None
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._orders = connector_metadata
+        if self._worker:
+            self._worker.begin(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """Every copy starts in `get_transfer_results`, which each step calls after its forward pass."""
+        """This comes after the forward pass is queued, so a load would wait for it. They start with the step."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request does not run until its whole load has ended."""
@@ -69,28 +81,23 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         """Whole pages are saved after the step, which leaves CUDA graphs whole too."""
 
     def wait_for_save(self) -> None:
-        """Pages are gathered on the model's own stream, so no later step can overtake a save."""
+        """It need not wait: pages are gathered on the model's own stream, so no later step can overtake a save."""
+        if self._worker:
+            self._worker.save()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        orders, self._orders = self._orders, None
-        if orders is None or self._worker is None:
-            return KVConnectorTransferResults()
-        self._report += self._worker.run(orders.plan)
-        self._invalid_pages |= orders.invalid_pages
-        return KVConnectorTransferResults(finished_recving=set(orders.loaded), failed_recving=set(orders.failed))
+        return self._worker.results() if self._worker else KVConnectorTransferResults()
 
     def get_block_ids_with_load_errors(self) -> set[int]:
-        pages, self._invalid_pages = self._invalid_pages, set()
-        return pages
+        return self._worker.take_lost_pages() if self._worker else set()
 
     def build_connector_worker_meta(self) -> Receipt | None:
-        report, self._report = self._report, Report()
-        return Receipt(report) if report.ended else None
+        return self._worker.take_receipt() if self._worker else None
 
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._pool = gpu_block_pool
+        """The pool is reached through the manager, which the base class keeps."""
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Hello]) -> None:
         """The store opens here, at the start, once the workers have said what their pages are."""
@@ -100,13 +107,17 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         if len(metadata) != (ranks := parallel.tensor_parallel_size * parallel.pipeline_parallel_size):
             raise ConfigError(f"tierkv heard from {len(metadata)} of the engine's {ranks} workers, and needs all.")
         hellos = [metadata[rank] for rank in sorted(metadata)]
-        self._side = SchedulerSide(self._vllm_config, self._kv_cache_config, self._pool, self._options, hellos)
+        manager = self._kv_cache_manager
+        self._side = SchedulerSide(self._vllm_config, self._kv_cache_config, manager, self._options, hellos)
 
     @property
     def _scheduler(self) -> SchedulerSide:
         if self._side is None:
             raise ConfigError("tierkv has not heard from the engine's workers. This vLLM has no connector handshake.")
         return self._side
+
+    def may_load_async(self, request: Any) -> bool:
+        return self._side is not None and self._side.loads_blocks
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
         tokens = self._scheduler.lookup(request, num_computed_tokens)
@@ -125,7 +136,7 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if receipt := connector_output.kv_connector_worker_meta:
-            self._scheduler.cache.report(receipt.report)
+            self._scheduler.report(receipt)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         return False, self._scheduler.finish(request)
@@ -140,7 +151,7 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         return self._side.events.take() if self._side and self._side.events else ()
 
     def reset_cache(self) -> bool:
-        return self._scheduler.reset()
+        return self._scheduler.reset(callers.is_pausing())
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
         """Once a second under load, and at each step that may be the last."""
@@ -157,6 +168,8 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
     def build_prom_metrics(
         cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
     ) -> Any:
+        with contextlib.suppress(ValueError):  # MultiConnector finds a child's statistics by its registered name.
+            KVConnectorFactory.register_connector(cls.__name__, cls.__module__, cls.__name__)
         return metrics.Prometheus(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def shutdown(self) -> None:
@@ -164,4 +177,4 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         if side:
             side.close()
         if self._worker:
-            self._worker.close()
+            self._worker.paged.close()

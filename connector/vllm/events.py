@@ -15,8 +15,8 @@ from tierkv.paged.cache import Arrival
 class Events:
     """The tiers are one medium. A block from before a restart is announced when a request first loads it."""
 
-    def __init__(self, cache: PagedCache, hash_tokens: int) -> None:
-        self._cache, self._hash_tokens = cache, hash_tokens
+    def __init__(self, cache: PagedCache, hash_tokens: int, group: int) -> None:
+        self._cache, self._hash_tokens, self._group = cache, hash_tokens, group
         self._catalog = Catalog(cache._core)
         self._medium = MEDIUM_STORAGE if cache._core.disk else MEDIUM_CPU
         self._announced: dict[bytes, list[Any]] = {}
@@ -26,7 +26,7 @@ class Events:
     def take(self) -> list[Any]:
         left, arrivals, self._cache._arrivals = self._catalog.take_departures(), self._cache._arrivals or [], []
         gone = [block_hash for key in left for block_hash in self._announced.pop(key, ())]
-        events = [BlockRemoved(block_hashes=gone, medium=self._medium, group_idx=0)] if gone else []
+        events = [BlockRemoved(block_hashes=gone, medium=self._medium, group_idx=self._group)] if gone else []
         for arrival in itertools.compress(arrivals, self._catalog.has(arrival.key for arrival in arrivals)):
             if arrival.key not in self._announced:
                 events += self._stored(arrival)
@@ -47,11 +47,11 @@ class Events:
         yield BlockStored(
             block_hashes=hashes[first - last :],
             parent_block_hash=hashes[0] if first else None,
-            token_ids=arrival.request.tokens[first * size : last * size].tolist(),
+            token_ids=list(request.all_token_ids[first * size : last * size]),
             block_size=size,
             lora_id=lora.adapter_id if lora else None,
             medium=self._medium,
             lora_name=lora.name if lora else None,
             extra_keys=kv_cache_utils.to_event_extra_keys(extras),
-            group_idx=0,
+            group_idx=self._group,
         )

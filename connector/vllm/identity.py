@@ -11,6 +11,8 @@ from typing import Any
 import psutil
 
 from tierkv.connector.checkpoint import checkpoint_files, checkpoint_fingerprint, is_hub_blob
+from tierkv.connector.vllm.config import draft_model
+from tierkv.connector.vllm.messages import Weights
 from tierkv.errors import ConfigError
 from tierkv.keys import digest
 
@@ -26,10 +28,21 @@ class Identity:
         self._started = float(psutil.Process().create_time())
         self._run = secrets.token_hex(16)
         self._epoch = ""
+        self._questions = 0  # One after each sleep or pause, of whether the weights are still the same.
+        self._answers: list[Weights] | None = None  # None once all have answered.
+        self._asked = False
         self._hasher = ThreadPoolExecutor(2, "tierkv-lora")
         self._fingerprint = lru_cache(maxsize=4096)(checkpoint_fingerprint)
 
-    def weights(self, name: str, revision: str | None) -> str:
+    def weights(self, config: Any, fingerprint: str | None) -> str:
+        """Of the model and its drafter. A user's `fingerprint` stands for the files of both."""
+        model, draft = config.model_config, draft_model(config)
+        own = fingerprint or self._files(model.model, model.revision)
+        if draft is None or (draft.model, draft.revision or model.revision) == (model.model, model.revision):
+            return own
+        return digest(own, draft.model if fingerprint else self._files(draft.model, draft.revision)).hex()
+
+    def _files(self, name: str, revision: str | None) -> str:
         """A first start downloads the model, so the hub's files may be new. Their names say what they hold."""
         files = checkpoint_files(name, revision)
         if all(map(is_hub_blob, files)) or self._last_change(name, files) < self._started:
@@ -60,15 +73,42 @@ class Identity:
         return digest(self._run, lora.lora_int_id, lora.lora_name, lora.lora_path, repr(changed)).hex()
 
     def reset(self) -> None:
-        """A reset is how new weights are announced, and those cannot be fingerprinted."""
-        self._epoch = secrets.token_hex(16)
+        """From now on, its keys are those of no other engine or run."""
+        self._epoch, self._answers = secrets.token_hex(16), None
 
-    def scope(self, request: Any, adapter: str) -> dict[str, Any]:
+    def doubt(self) -> None:
+        """A sleep or a pause is when weights are changed. No key can be made until the workers have looked."""
+        self._questions, self._answers, self._asked = self._questions + 1, [], False
+
+    @property
+    def in_doubt(self) -> bool:
+        return self._answers is not None
+
+    def question(self) -> int:
+        """The number to put to the workers, or 0 if they have it."""
+        asked, self._asked = self._asked, True
+        return 0 if asked else self._questions
+
+    def hear(self, answers: list[Weights], ranks: int) -> None:
+        """Engines whose weights have changed alike share blocks too."""
+        if self._answers is not None:
+            self._answers += [answer for answer in answers if answer.question == self._questions]
+            if len(heard := self._answers) == ranks:
+                self.reset()
+                if len(checksums := sorted(answer.checksum for answer in heard if answer.checksum)) == ranks:
+                    self._epoch = "" if all(answer.as_at_the_start for answer in heard) else digest(*checksums).hex()
+                else:
+                    _log.warning("The weights may have changed in the pause, so this engine now shares no blocks.")
+
+    def scope(self, request: Any, adapter: str, lookahead: int = 0) -> dict[str, Any]:
+        """With a lookahead the keys are made from the tokens that many places on, so the first few go in here."""
         media: dict[int, bytes] = {}
         for feature in request.mm_features or ():
             place = feature.mm_position
-            media[place.offset] = media.get(place.offset, b"") + digest(feature.identifier, place.length)
-        return {"tenant": tenant_of(request), "adapter": self._epoch + adapter, "media": media}
+            at, where = max(0, place.offset - lookahead), (place.offset,) if lookahead else ()
+            media[at] = media.get(at, b"") + digest(feature.identifier, place.length, *where)
+        first = digest(*request.prompt_token_ids[:lookahead]).hex() if lookahead else ""
+        return {"tenant": tenant_of(request), "adapter": self._epoch + adapter + first, "media": media}
 
     def close(self) -> None:
         self._hasher.shutdown(wait=False, cancel_futures=True)

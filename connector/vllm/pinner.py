@@ -51,8 +51,8 @@ class Pinner:
 
     def _pin_stored(self, tokens: NDArray[np.uint32], scope: dict[str, Any], **pin: Any) -> None:
         layout = self._store.layout
-        if any(group.token_axis is None for group in layout.groups):
-            # vLLM chooses where a state is kept, so the pin ends at the last such point.
+        if any(group.reach is not None for group in layout.groups):
+            # Windows and states are kept only at some points, so the pin ends at the last of them.
             tokens = tokens[: self._store.lookup(tokens, **scope).tokens]
         self._store.pin(tokens, **pin, **scope)
 

@@ -1,6 +1,7 @@
 """Follows vLLM's requests through the scheduler, and turns them into loads and stores."""
 
 import logging
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,20 +9,20 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import get_block_hash, resolve_kv_cache_block_sizes
 
 from tierkv.clock import Deadline
-from tierkv.connector.vllm.config import Options, describe_model, page_groups
+from tierkv.connector.vllm.config import Options, describe_model, lookahead
 from tierkv.connector.vllm.events import Events
+from tierkv.connector.vllm.groups import page_groups, recomputes_partly
 from tierkv.connector.vllm.identity import Identity, tenant_of
-from tierkv.connector.vllm.messages import Hello, Orders
+from tierkv.connector.vllm.messages import Hello, Orders, Receipt
 from tierkv.connector.vllm.pinner import Pinner
+from tierkv.connector.vllm.tables import page_tables
 from tierkv.connector.vllm.wishes import Leases, Wishes, read_hints, read_wishes
 from tierkv.daemon.control import ControlServer
 from tierkv.errors import DiskError
 from tierkv.keys import digest
 from tierkv.paged import PagedCache, Request
-from tierkv.paged.blocks import PageTable
 
 _log = logging.getLogger("tierkv")
-_NULL_PAGE = 0  # What vLLM puts in a page table where a window has moved on.
 _ADAPTER_SECONDS = 5
 
 
@@ -42,25 +43,42 @@ class _Tracked:
     pin_id: str | None = None
 
 
+@dataclass
+class _Loading:
+    request_id: str
+    page_ids: list[int]  # Of the first group.
+    wanted: int
+    announced: bool = False  # The workers know that it has no more tasks.
+
+
 class SchedulerSide:
-    def __init__(self, config: Any, cache_config: Any, pool: Any, options: Options, hellos: list[Hello]) -> None:
-        self._groups, self._pool, self._identity = page_groups(config, cache_config), pool, Identity()
-        model = config.model_config
-        weights = options.fingerprint or self._identity.weights(model.model, model.revision)
-        fingerprint = digest(weights, describe_model(config), *(hello.contents for hello in hellos)).hex()
-        shards = [hello.shard for hello in hellos]
-        self.cache = PagedCache(fingerprint, self._groups, shards, options.url or options.folder, **options.settings)
+    def __init__(self, config: Any, cache_config: Any, manager: Any, options: Options, hellos: list[Hello]) -> None:
+        self._groups, self._manager, self._identity = page_groups(config, cache_config), manager, Identity()
+        self._first, self._partly = min(self._groups), recomputes_partly(cache_config, self._groups)
+        self._ranks, self._lookahead, self._speculates = len(hellos), lookahead(config), bool(config.speculative_config)
+        self.loads_blocks = bool(config.kv_transfer_config.is_kv_consumer)
+        self._stores_blocks = bool(config.kv_transfer_config.is_kv_producer)
+        model, weights = config.model_config, self._identity.weights(config, options.fingerprint)
+        described = describe_model(config, options.vllm_version)
+        fingerprint = digest(weights, described, *(hello.contents for hello in hellos)).hex()
+        settings, shards = options.settings, [hello.shard for hello in hellos]
+        if "retention" not in settings:  # Then it keeps the windows and states that vLLM's own cache does.
+            settings = {"retention": cache_config.prefix_cache_retention_interval, "keep_unretained": False} | settings
+        self.cache = PagedCache(
+            fingerprint, [*self._groups.values()], shards, options.url or options.folder, **settings
+        )
         self._pinner = Pinner(self.cache.store)
         self._control = ControlServer(self.cache.store, options.folder) if options.folder else None
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self._hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)[1]
-        self.events = Events(self.cache, self._hash_tokens) if publishes else None
+        self.events = Events(self.cache, self._hash_tokens, self._first) if publishes else None
         # With both of vLLM's caches off, a medium is named by its request's id and not by its contents.
         media = model.multimodal_config
         self._media_is_hashed = config.cache_config.enable_prefix_caching or bool(media and media.mm_processor_cache_gb)
         self._tracked: dict[str, _Tracked] = {}
-        self._loading: dict[Request, tuple[str, list[int], int]] = {}
-        self._greeted = False
+        self._loading: dict[Request, _Loading] = {}
+        self._endings: dict[str, list[int]] = {}
+        self._greeted = self._needs_keys = False
 
     def _track(self, request: Any) -> _Tracked:
         if (tracked := self._tracked.get(request.request_id)) is None:
@@ -69,7 +87,9 @@ class SchedulerSide:
             for lease in tracked.leases.release:
                 self._pinner.release(tenant_of(request), lease)
             # Embeddings are not in the keys, and streamed input rewrites its tokens.
-            unkeyed = request.prompt_embeds is not None or request.resumable
+            unkeyed = (
+                request.prompt_embeds is not None or request.resumable or request.num_prompt_tokens <= self._lookahead
+            )
             if tracked.wishes.skip or unkeyed or (request.mm_features and not self._media_is_hashed):
                 return tracked
             if request.lora_request:
@@ -83,9 +103,15 @@ class SchedulerSide:
         return tracked
 
     def _open(self, tracked: _Tracked, request: Any, adapter: str) -> None:
-        tracked.scope = self._identity.scope(request, adapter)
-        tracked.request = self.cache.open(request.prompt_token_ids, priority=tracked.wishes.priority, **tracked.scope)
-        tracked.request.tag = request
+        """A block's key must cover the tokens after it that a drafter reads. So keys are made from that far on."""
+        ahead, prompt = self._lookahead, request.prompt_token_ids
+        tracked.scope = self._identity.scope(request, adapter, ahead)
+        ours = self.cache.open(prompt[ahead:] if ahead else prompt, priority=tracked.wishes.priority, **tracked.scope)
+        tracked.request, ours.tag, ours._left_over = ours, request, 0 if ahead else 1
+
+    def _catch_up(self, ours: Request, theirs: Any) -> None:
+        if theirs.num_tokens > (known := len(ours.tokens) + self._lookahead):
+            ours.extend(theirs.all_token_ids[known:])
 
     def _give_up(self, request_id: str) -> None:
         """An exception that reached vLLM's scheduler would end the engine."""
@@ -100,6 +126,9 @@ class SchedulerSide:
             return 0
 
     def _lookup(self, request: Any, have: int) -> int | None:
+        if self._identity.in_doubt:
+            self._needs_keys = True  # Only now, since new weights may come at any time before the first request.
+            return None
         tracked = self._track(request)
         # A request whose load failed has given up its pages but not its place ahead of other loads. If their pages
         # were what it lacked, vLLM would wait for ever. So it lets them by at every other step. Nor does it
@@ -108,9 +137,10 @@ class SchedulerSide:
         if tracked.adapter or tracked.yields:
             return None
         # Scoring a prompt needs its logits, so it must be computed. From 0.35 on, vLLM sees to that itself.
-        if not tracked.request or getattr(request, "skip_reading_prefix_cache", False) or tracked.failed:
+        is_scored = getattr(request, "skip_reading_prefix_cache", False)
+        if not (tracked.request and self.loads_blocks) or is_scored or tracked.failed:
             return 0
-        _catch_up(tracked.request, request)
+        self._catch_up(tracked.request, request)
         if not self.cache.ready(tracked.request, have):
             return None
         hit = self.cache.lookup(tracked.request, have)
@@ -123,73 +153,79 @@ class SchedulerSide:
     def load(self, request: Any, page_ids: tuple[list[int], ...], tokens: int) -> None:
         tracked = self._tracked[request.request_id]
         assert tracked.request is not None
-        last = [(tracked.have + tokens) // group.page_tokens - 1 for group in self._groups]
-        tables = self._tables(page_ids, [(n, page_ids[n][at], at) for n, at in enumerate(last)])
+        wanted = tracked.have + tokens
+        last = {number: wanted // group.page_tokens - 1 for number, group in self._groups.items()}
+        tables = page_tables(
+            self._groups, page_ids, [(number, page_ids[number][at], at) for number, at in last.items()]
+        )
         self.cache.load(tracked.request, tables, tokens, tracked.have)
-        self._loading[tracked.request] = request.request_id, page_ids[0], tracked.have + tokens
-
-    def _tables(self, page_ids: tuple[list[int], ...], states: list[tuple[int, int, int]]) -> list[PageTable]:
-        """`states` has (group, page, its number in the sequence). Those of other groups are ignored."""
-        return [
-            {at: page for of, page, at in states if of == number and page != _NULL_PAGE}
-            if group.recurrent
-            else [None if page == _NULL_PAGE else page for page in page_ids[number]]
-            for number, group in enumerate(self._groups)
-        ]
+        self._loading[tracked.request] = _Loading(request.request_id, page_ids[self._first], wanted)
 
     def orders(self, output: Any) -> Orders:
         """Called before vLLM counts this step's tokens as computed."""
-        pages = output.kv_connector_block_state
-        for request_id, scheduled in output.num_scheduled_tokens.items():
+        offers = output.kv_connector_block_state.boundary_state_offloads
+        for request_id, scheduled in output.num_scheduled_tokens.items() if self._stores_blocks else ():
             if (tracked := self._tracked.get(request_id)) and tracked.request:
                 try:
-                    self._save(tracked, scheduled, pages)
+                    self._save(tracked, scheduled, offers.get(request_id, ()))
                 except Exception:
                     self._give_up(request_id)
-        self._greeted, orders = True, Orders(self.cache.plan())
-        for request, tokens in self.cache.loaded():
-            self._end_load(request, tokens, orders)
+        plan = self.cache.plan()
+        owners = {t.number: self._loading[self.cache._owner(t)].request_id for t in plan.tasks if t.is_load}
+        for request, loading in self._loading.items():
+            if not loading.announced and (tokens := self.cache._planned(request)) is not None:
+                self._announce(loading, tokens)
+        self._end_loads()
+        orders = Orders(plan, owners, self._endings, self._identity.question() if self._needs_keys else 0)
+        self._greeted, self._needs_keys, self._endings = True, False, {}
         return orders
 
-    def _save(self, tracked: _Tracked, scheduled: int, pages: Any) -> None:
-        assert tracked.request is not None
-        request: Any = tracked.request.tag
+    def report(self, receipt: Receipt) -> None:
+        self.cache.report(receipt.report)
+        self._identity.hear(receipt.weights, self._ranks)
+        self._end_loads()  # Now, since vLLM looks at the request again before the next orders.
+
+    def _save(self, tracked: _Tracked, scheduled: int, offers: Sequence[tuple[int, int, int]]) -> None:
+        ours, wish = tracked.request, tracked.wishes.pin
+        assert ours is not None
+        request: Any = ours.tag
         # Past `num_tokens` come drafts, and tokens that a step still in flight has yet to report.
-        computed = min(request.num_computed_tokens + scheduled, request.num_tokens)
-        states = [
-            (group, page, end // size - 1)
-            for group, page, end in pages.boundary_state_offloads.get(request.request_id, ())
-            if end % (size := self._groups[group].page_tokens) == 0 and self._holds_state(page, request, end)
-        ]
-        if states or self.cache.has_news(tracked.request, computed):
-            _catch_up(tracked.request, request)
-            self.cache.save(tracked.request, self._tables(pages.get_block_ids(request.request_id), states), computed)
-        if (wish := tracked.wishes.pin) and not tracked.pin_id and computed >= request.num_prompt_tokens:
-            tokens = tracked.request.tokens[: request.num_prompt_tokens - 1][: wish.tokens]
-            if not self.cache.has_news(tracked.request, len(tokens)):
+        computed = min(request.num_computed_tokens + scheduled, request.num_tokens - self._lookahead)
+        offers = offers and [offer for offer in offers if self._holds_state(request, *offer)]
+        if offers or self.cache.has_news(ours, computed):
+            self._catch_up(ours, request)
+            points = request.shared_prefix_boundary, wish and wish.tokens, *(end for _, _, end in offers)
+            ours._points = {point for point in points if point}
+            states = [(group, page, end // self._groups[group].page_tokens - 1) for group, page, end in offers]
+            blocks = self._manager.get_blocks(request.request_id).blocks
+            self.cache.save(ours, page_tables(self._groups, blocks, states), computed)
+        if wish and not tracked.pin_id and computed >= request.num_prompt_tokens - self._lookahead:
+            tokens = ours.tokens[: ours._prompt_tokens - ours._left_over][: wish.tokens]
+            if not self.cache.has_news(ours, len(tokens)):
                 tracked.pin_id = self._pinner.pin(tokens, tracked.scope, wish)
 
-    def _holds_state(self, page: int, request: Any, end: int) -> bool:
+    def _holds_state(self, request: Any, group: int, page: int, end: int) -> bool:
         """A state may be offered a step after it was computed, by when its page may have gone to another request."""
-        block_hash = self._pool.blocks[page].block_hash
+        if group not in self._groups or end % self._groups[group].page_tokens:
+            return False
+        if self._speculates and end >= request.num_tokens > request.num_prompt_tokens:
+            return False  # A step that checks drafts puts the state in its page only after the connector has saved.
+        block_hash = self._manager.block_pool.blocks[page].block_hash
         return bool(block_hash and get_block_hash(block_hash) == request.block_hashes[end // self._hash_tokens - 1])
 
-    def _end_load(self, request: Request, tokens: int, orders: Orders) -> None:
-        request_id, page_ids, wanted = self._loading.pop(request)
-        orders.loaded.add(request_id)
-        if not (tracked := self._tracked.get(request_id)):
-            return  # Aborted. vLLM frees its pages on hearing that the load has ended.
-        # vLLM can cut a request back to its first bad page only if it has one page table.
-        partly = len(self._groups) == 1 and not (self._groups[0].window or self._groups[0].recurrent)
-        if tokens == wanted or partly:
-            tracked.loaded_tokens += tokens - tracked.have
-        if tokens < wanted:
-            tracked.failed = True
-            if partly:
-                size = self._groups[0].page_tokens
-                orders.invalid_pages.update(page_ids[tokens // size : wanted // size])
-            else:
-                orders.failed.add(request_id)
+    def _announce(self, loading: _Loading, tokens: int) -> None:
+        size, loading.announced = self._groups[self._first].page_tokens, True
+        lost = loading.page_ids[tokens // size : -(-loading.wanted // size)] if tokens < loading.wanted else []
+        self._endings[loading.request_id] = lost
+
+    def _end_loads(self) -> None:
+        for request, tokens in self.cache.loaded():
+            if not (loading := self._loading.pop(request)).announced:
+                self._announce(loading, tokens)
+            if tracked := self._tracked.get(loading.request_id):  # Else it was aborted.
+                tracked.failed = tokens < loading.wanted
+                if self._partly or not tracked.failed:
+                    tracked.loaded_tokens += tokens - tracked.have
 
     def finish(self, request: Any) -> dict[str, Any] | None:
         """Returns what the response is to say of the cache."""
@@ -208,23 +244,27 @@ class SchedulerSide:
     @property
     def busy(self) -> bool:
         """The first step, even an empty one, lets the workers map and page-lock the host memory before any traffic."""
-        return self.cache.busy or not self._greeted
+        return self.cache.busy or bool(self._endings) or not self._greeted
 
     @property
     def has_requests(self) -> bool:
         return bool(self._tracked)
 
-    def reset(self) -> bool:
-        """Requests that began before it store nothing more."""
-        self._identity.reset()
+    def reset(self, is_pause: bool) -> bool:
+        """Requests that began before it store nothing more. Only a reset that was asked for deletes anything."""
         for tracked in self._tracked.values():
             if tracked.request:
                 self.cache.finish(tracked.request)
             tracked.request = tracked.adapter = None
+        if is_pause:
+            self._identity.doubt()
+            return True
+        self._identity.reset()
         try:
-            self.cache.store.delete(model=self.cache.store.layout.model)
+            with self.cache._core.call() as core:
+                core.delete(None, self.cache.store.layout.model, shared=False)
         except DiskError as error:
-            _log.warning("The cache is reset in memory, but not yet in every tier below. %s", error)
+            _log.warning("The cache is reset in memory, but not yet on the disk. %s", error)
             return False
         return True
 
@@ -234,8 +274,3 @@ class SchedulerSide:
         if self._control:
             self._control.close()
         self.cache.close()
-
-
-def _catch_up(ours: Request, theirs: Any) -> None:
-    if theirs.num_tokens > len(ours.tokens):
-        ours.extend(theirs.all_token_ids[len(ours.tokens) :])

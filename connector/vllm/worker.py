@@ -1,68 +1,107 @@
-"""Hands one rank's pages to a `PagedWorker`."""
+"""One rank's side: it hands its pages to a `PagedWorker`, and tells vLLM when a request's load has ended."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from vllm import envs
-from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
-from vllm.platforms import current_platform
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.parallel_state import get_pp_group
 
-from tierkv.connector.vllm.config import check_engine, layer_specs
-from tierkv.connector.vllm.messages import Hello
-from tierkv.errors import ConfigError
-from tierkv.paged import PagedWorker
+from tierkv.connector.vllm import callers
+from tierkv.connector.vllm.config import check_engine
+from tierkv.connector.vllm.formats import page_formats, page_tensors
+from tierkv.connector.vllm.groups import layer_specs, page_groups, recomputes_partly
+from tierkv.connector.vllm.messages import Hello, Orders, Receipt, Weights
+from tierkv.connector.vllm.model import equal_ranks, weights_checksum
+from tierkv.paged import PagedWorker, Plan
+from tierkv.paged.messages import Task
 
 
-def _pages(name: str, cache: Any, spec: Any) -> Iterator[torch.Tensor]:
-    """A layer's tensors with vLLM's pages as their first dimension. A kernel may see each page as several."""
-    tensors = list(cache) if isinstance(cache, list | tuple) else [cache]
-    row_bytes, page_bytes = sum(tensor[0].nbytes for tensor in tensors), spec.real_page_size_bytes
-    split = page_bytes // row_bytes
-    if page_bytes % row_bytes or any(len(tensor) % split for tensor in tensors):
-        raise ConfigError(
-            f"tierkv does not know the page layout of {name}: its tensors are {[list(t.shape) for t in tensors]}, "
-            f"and a page should take {page_bytes:,} bytes."
+@dataclass
+class _Load:
+    running: int = 0  # Tasks.
+    complete: bool = False  # It will have no more.
+    failed: bool = False
+    lost_pages: set[int] = field(default_factory=set)
+
+
+class WorkerSide:
+    def __init__(self, config: Any, cache_config: Any, caches: dict[str, Any]) -> None:
+        """Layers that read another's pages have no spec of their own, and so are copied once."""
+        check_engine(config)  # Again, now that the model's layers are sure to exist.
+        groups, self._runner = page_groups(config, cache_config), callers.model_runner()
+        by_group = [layer_specs(cache_config.kv_cache_groups[number]) for number in groups]
+        specs = {name: spec for group in by_group for name, spec in group.items()}
+        tensors = {name: list(page_tensors(name, caches[name], spec)) for name, spec in specs.items()}
+        copies = equal_ranks(config, self._runner, specs)
+        self.paged = PagedWorker(
+            [[tensor for name in group for tensor in tensors[name]] for group in by_group],
+            _copies=[[copies[name] for name in group for _ in tensors[name]] for group in by_group],
         )
-    for tensor in tensors:
-        split_pages = tensor.unflatten(0, (-1, split))
-        yield split_pages.transpose(1, 2) if tensor.ndim == 4 else split_pages
+        self.hello = Hello(self.paged.shard, page_formats(config, caches, specs))
+        self._first_weights = weights_checksum(self._runner)
+        self._partly = recomputes_partly(cache_config, groups)
+        # With speculation, vLLM 0.32 asks only the last pipeline stage to save. The others have no drafter to wait for.
+        is_staged = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
+        self._saves_unasked = bool(is_staged and not get_pp_group().is_last_rank)
+        self._unsaved: Plan | None = None
+        self._loads: dict[str, _Load] = {}
+        self._tasks: dict[int, tuple[_Load, Task]] = {}
+        self._lost_pages: set[int] = set()
+        self._receipt = Receipt()
 
+    def begin(self, orders: Orders) -> None:
+        """Before the forward pass, so that the loads run beside it."""
+        if self._unsaved:  # No one said that the last step's pages were ready, and by now they may be another's.
+            self.paged._give_up([task.number for task in self._unsaved.tasks if not task.is_load])
+        self._unsaved = orders.plan
+        if orders.check_weights:
+            now = weights_checksum(self._runner)
+            self._receipt.weights.append(Weights(orders.check_weights, now, now == self._first_weights))
+        for task in orders.plan.tasks:
+            if task.is_load:
+                load = self._loads.setdefault(orders.owners[task.number], _Load())
+                load.running += 1
+                self._tasks[task.number] = load, task
+        for request_id, lost_pages in orders.endings.items():
+            load = self._loads.setdefault(request_id, _Load())
+            load.complete, load.failed = True, load.failed or bool(lost_pages)
+            load.lost_pages.update(lost_pages)
+        self.paged._start(orders.plan, is_load=True)
 
-def register(config: Any, cache_config: Any, caches: dict[str, Any]) -> tuple[PagedWorker, Hello]:
-    """Layers that read another's pages have no spec of their own, and so are copied once."""
-    check_engine(config)  # Again, now that the model's layers are sure to exist.
-    layers = [
-        [tensor for name, spec in layer_specs(group).items() for tensor in _pages(name, caches[name], spec)]
-        for group in cache_config.kv_cache_groups
-    ]
-    worker = PagedWorker(layers)
-    # Back ends differ in what they keep where inside a page, even where its shape is the same.
-    modules = config.compilation_config.static_forward_context
-    backends = {modules[name].get_attn_backend() for name in caches if hasattr(modules.get(name), "get_attn_backend")}
-    names = sorted(f"{backend.__module__}.{backend.__qualname__}" for backend in backends)
-    names += [name for group in cache_config.kv_cache_groups for name in layer_specs(group)]
-    if all(tensor.is_cpu for group in layers for tensor in group):
-        names.append(_processor_features())
-    specs = [spec for group in cache_config.kv_cache_groups for spec in layer_specs(group).values()]
-    return worker, Hello(worker.shard, " ".join(names + _inner_formats(specs)))
+    def save(self) -> None:
+        """After the forward passes of the model and of any drafter."""
+        plan, self._unsaved = self._unsaved, None
+        if plan:
+            self.paged._start(plan, is_load=False)
 
+    def results(self) -> Any:
+        """vLLM may also ask between steps."""
+        if self._saves_unasked:
+            self.save()
+        ended = self.paged._poll().ended
+        self._receipt.report.ended.extend(ended)
+        for number, ok in ended:
+            if number in self._tasks:
+                load, task = self._tasks.pop(number)
+                load.running, load.failed = load.running - 1, load.failed or not ok
+                if not ok:
+                    load.lost_pages.update(page for copy in task.copies for page in copy.pages if page is not None)
+        results = KVConnectorTransferResults()
+        for request_id in [name for name, load in self._loads.items() if load.complete and not load.running]:
+            load = self._loads.pop(request_id)
+            results.finished_recving.add(request_id)
+            if self._partly:
+                self._lost_pages |= load.lost_pages
+            elif load.failed:
+                results.failed_recving.add(request_id)
+        return results
 
-def _inner_formats(specs: list[Any]) -> list[str]:
-    """What lies where in pages whose tensors do not show it: recurrent states, and KV that a back end packs.
+    def take_lost_pages(self) -> set[int]:
+        pages, self._lost_pages = self._lost_pages, set()
+        return pages
 
-    One back end may pack by the generation of the GPU. Plain pages get nothing here, and so keep their keys.
-    """
-    states = [spec for spec in specs if hasattr(spec, "shapes")]
-    packed = [spec for spec in specs if getattr(spec, "state_content_bytes", None)]
-    formats = [repr(spec) for spec in (*states, *packed)]
-    if formats:
-        formats += [repr(current_platform.get_device_capability()), repr(envs.VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT)]
-    return [*formats, get_conv_state_layout()] if states else formats
-
-
-def _processor_features() -> str:
-    """The CPU back end packs a page to suit the widest instructions that it finds."""
-    with open("/proc/cpuinfo") as info:
-        flags = next((line for line in info if line.startswith(("flags", "Features"))), "").split()
-    return " ".join(sorted(flag for flag in flags if flag.startswith(("avx", "amx", "sve", "asimd", "bf16"))))
+    def take_receipt(self) -> Receipt | None:
+        if not (self._receipt.report.ended or self._receipt.weights):
+            return None
+        receipt, self._receipt = self._receipt, Receipt()
+        return receipt

@@ -11,9 +11,11 @@ import threading
 import weakref
 from collections import deque
 
+import numpy as np
 import torch
 
 from tierkv.gpu import device as cuda
+from tierkv.native import page_copy
 
 COMPUTE = 0
 POISON = 0xEE
@@ -36,6 +38,9 @@ class LateDevice:
         self.status = cuda.SUCCESS  # What the queries report once the device has died.
         self.paused = set()  # Streams that make no progress by themselves.
         self.is_capturing = False
+        self.reaches_host = True
+        self.takes_pageable = False  # Else a copy of host memory that is not page-locked is a violation.
+        self.kernels = []  # The stream of each.
         self.relaxed = set()  # Threads that may call the runtime while another captures.
         self._allocations = {}
         self._handles = iter(range(1, 2**31))
@@ -74,6 +79,42 @@ class LateDevice:
             self.streams[COMPUTE].append(operation)
             while blocking and self.streams[COMPUTE]:
                 self._step(COMPUTE)
+
+    def upload(self, table):
+        tensor, values = self.empty(table.nbytes), torch.from_numpy(table.copy()).view(torch.uint8)
+        self.compute(lambda: tensor.copy_(values), blocking=False)
+        return tensor
+
+    def copy_pages(self, table, grid, stream):
+        """Like a real kernel, it has only the table's address."""
+        self._enter("copy_pages", stream)
+        self.kernels.append(stream)
+        address, nbytes = table.data_ptr(), table.nbytes
+
+        def run():
+            if not _inside(address, nbytes, self._live()):
+                return self.violations.append("a kernel's table was freed before it ran")
+            rows = np.frombuffer(ctypes.string_at(address, nbytes), np.int64).copy()
+            if rows[0] not in (0, 1):
+                return self.violations.append("a kernel ran before its table had arrived")
+            reachable = self._live() | (self._locked() if self.reaches_host else {})
+            pieces = rows[rows[2] :][: rows[3] * page_copy.PIECE].reshape(-1, page_copy.PIECE)
+            if not all(_inside(at, size, reachable) for *_, size, at in pieces):
+                return self.violations.append("a kernel ran outside live device memory or page-locked host memory")
+            page_copy.copy_pages(rows)
+
+        self.streams[stream].append(run)
+
+    def _live(self):
+        return {at: storage.nbytes() for at, kept in self._allocations.items() if (storage := kept()) is not None}
+
+    def _locked(self):
+        """To a kernel, page-locked chunks that adjoin are one."""
+        joined = {}
+        for address, nbytes in sorted(self.registered.items()):
+            start = next((at for at, size in joined.items() if at + size == address), address)
+            joined[start] = joined.get(start, 0) + nbytes
+        return joined
 
     # The runtime's side.
 
@@ -142,9 +183,11 @@ class LateDevice:
         self._enter("memcpyAsync", target, source, nbytes, kind, stream)
         on_device, on_host = (target, source) if kind == cuda.HOST_TO_DEVICE else (source, target)
 
+        overlaps = any(at < on_host + nbytes and on_host < at + size for at, size in self.registered.items())
+        is_pageable = self.takes_pageable and not overlaps
+
         def copy():
-            live = {at: storage.nbytes() for at, kept in self._allocations.items() if (storage := kept()) is not None}
-            if _inside(on_device, nbytes, live) and _inside(on_host, nbytes, self.registered):
+            if _inside(on_device, nbytes, self._live()) and (is_pageable or _inside(on_host, nbytes, self.registered)):
                 ctypes.memmove(target, source, nbytes)
             else:
                 self.violations.append("a copy ran outside live device memory or page-locked host memory")

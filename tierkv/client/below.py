@@ -38,6 +38,10 @@ class SpellingKeys(KeyMaker):
         scope = {"tenant": tenant, "adapter": adapter, "media": media and dict(media)}
         return _Spelled(made.chains, made.anchor, made.step, made.tokens, ids, scope)
 
+    def longer(self, prefix: Prefix, ids: NDArray[np.uint32], tenant: str, adapter: str, media: Media | None) -> Prefix:
+        made = super().longer(prefix, ids, tenant, adapter, media)
+        return _Spelled(made.chains, made.anchor, made.step, made.tokens, ids, _spelling(prefix)[1])
+
 
 def _spelling(prefix: Prefix, end: int | None = None) -> tuple[NDArray[np.uint32], dict[str, Any]]:
     """The tokens to the end of the step in which `end` lies, or all of them."""

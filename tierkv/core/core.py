@@ -223,9 +223,11 @@ class Core:
             tiers = self.directory.tiers
             self.directory.demote(prefix, tiers.choose(to) or next(iter(list(tiers.named.values())[1:]), None))
 
-    def delete(self, prefix: Prefix | None, model: str | None = None, tenant: str | None = None) -> int:
-        """Removes a prefix, or else all of a model and a tenant, where None is any, from every tier."""
-        directory, remote = self.directory, self.remote
+    def delete(
+        self, prefix: Prefix | None, model: str | None = None, tenant: str | None = None, shared: bool = True
+    ) -> int:
+        """Removes a prefix, or else all of a model and a tenant, where None is any. `shared` is from that tier too."""
+        directory, remote = self.directory, self.remote if shared else None
         with remote.barring_pulls(prefix, model, tenant) if remote else contextlib.nullcontext():
             with self.lock:
                 count = directory.delete_prefix(prefix) if prefix else directory.delete_scope(model, tenant)

@@ -37,7 +37,7 @@ class _Job:
 
     @property
     def keys(self) -> int:
-        return sum(len(chain.keys) for chain in self.prefix.chains) + 16  # For the job itself.
+        return sum(self.prefix.tokens // c.group.block_tokens for c in self.prefix.chains) + 16  # For the job itself.
 
 
 class Pusher:

@@ -1,7 +1,7 @@
 """One `put`, from the choice of blocks to their last move."""
 
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 
 from tierkv.directory.history import History, Stage, Visit
@@ -17,8 +17,8 @@ class Offer:
     """What a caller has to store. `numbers` holds, for each chain, the blocks that it has the bytes of.
 
     `settled` tokens were dealt with by an earlier offer, and cost this one nothing. It is a multiple of the step.
-    The last two are hints for the adaptive order of eviction: the length of the answer, where that is known, and
-    how far the request has come.
+    `output_tokens` and `stage` are hints for the adaptive order of eviction: the length of the answer, where that is
+    known, and how far the request has come. Windows and states are retained at the `points`, as at a prompt's end.
     """
 
     prefix: Prefix
@@ -28,6 +28,7 @@ class Offer:
     settled: int = 0
     output_tokens: int | None = None
     stage: Stage = Stage.PUT
+    points: Collection[int] = ()
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Storing:
 
     def _retained_points(self, offer: Offer, retention: Retention) -> set[int]:
         prefix, anchor = offer.prefix, offer.prefix.anchor
-        points = [prefix.tokens if offer.prompt_tokens is None else offer.prompt_tokens]
+        points = [prefix.tokens if offer.prompt_tokens is None else offer.prompt_tokens, *offer.points]
         if retention.interval:
             every = max(retention.interval, prefix.step)
             points += range(self._start - self._start % every, prefix.tokens + 1, every)

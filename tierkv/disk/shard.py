@@ -8,7 +8,7 @@ import contextlib
 import os
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -107,7 +107,7 @@ class Shard:
             self._close_direct = weakref.finalize(self, os.close, self._direct)
             self._close_direct.atexit = False  # A store may still read while it closes at exit.
 
-    def scan(self) -> Iterator[tuple[int, Entry | None]]:
+    def scan(self) -> Generator[tuple[int, Entry | None], None, None]:
         """Every serial with its entry, or with None if that is damaged."""
         kinds: dict[tuple[bytes, int], Kind] = {}
         with self._env.begin(db=self._entries) as txn:

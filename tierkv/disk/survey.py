@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,6 +78,21 @@ def survey(path: str | os.PathLike[str], read_records: bool, keys: Sequence[byte
     result.blocks = sum(holding.blocks for holding in result.holdings)
     result.keys = {key_id.hex(): keys_needed[key_id] for key_id in seals.keyring.ids} if seals.keyring else {}
     return result
+
+
+def first_model(path: str | os.PathLike[str], among: Container[str], keys: Sequence[bytes] = ()) -> str | None:
+    """The first of these models that the folder has a block of. Faults are left for its owner to report."""
+    with suppress(FolderError), closing(Folder(path, owner=False, encrypted=bool(keys))) as folder:
+        for number in () if folder.in_use else folder.shard_numbers():
+            with (
+                suppress(DamageError, lmdb.Error, OSError),
+                closing(Shard(folder.shard_path(number), None, Seals(keys))) as shard,
+                closing(shard.scan()) as entries,
+            ):
+                for _, entry in entries:
+                    if entry and entry.kind.model in among:
+                        return entry.kind.model
+    return None
 
 
 def _visit(file: Path, visit: Callable[[Path], None], result: Survey) -> None:

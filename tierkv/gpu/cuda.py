@@ -3,12 +3,22 @@
 import ctypes
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import cast
+from functools import cached_property
+from importlib.resources import files
+from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tierkv.errors import ConfigError, DeviceError
-from tierkv.gpu.device import CAPTURE_MODE_RELAXED, Runtime
+from tierkv.gpu.device import CAN_USE_HOST_POINTER, CAPTURE_MODE_RELAXED, Runtime
+
+KERNEL_THREADS = 512
+
+
+def kernel_source() -> str:
+    return files("tierkv.gpu").joinpath("pages.cu").read_text("utf-8")
 
 
 def load_runtime() -> Runtime:
@@ -39,6 +49,7 @@ class CudaDevice:
             raise DeviceError(f"There is no {name}: torch finds {torch.cuda.device_count()} CUDA devices.")
         self._device = torch.device("cuda", self._index)
         self.runtime = load_runtime()
+        self.reaches_host = bool(cast(Any, self.runtime).deviceGetAttribute(CAN_USE_HOST_POINTER, self._index))
 
     def current(self) -> AbstractContextManager[object]:
         return cast(AbstractContextManager[object], torch.cuda.device(self._index))
@@ -65,3 +76,27 @@ class CudaDevice:
     def compute(self, operation: Callable[[], object], blocking: bool) -> None:
         # Torch queues its own operations, and itself waits for a copy to or from pageable memory.
         operation()
+
+    def upload(self, table: NDArray[np.int64]) -> torch.Tensor:
+        # From page-locked memory, or the copy could make the host wait for the forward pass.
+        return torch.from_numpy(table).pin_memory().to(self._device, non_blocking=True)
+
+    @cached_property
+    def _kernel(self) -> Any:
+        from cupy import RawKernel
+
+        return RawKernel(kernel_source(), "copy_pages")
+
+    def copy_pages(self, table: torch.Tensor, grid: tuple[int, int], stream: int) -> None:
+        from cupy.cuda import Stream
+
+        self._kernel(
+            grid, (KERNEL_THREADS,), (np.uint64(table.data_ptr()),), stream=Stream.from_external(_Lent(stream))
+        )
+
+
+class _Lent(int):
+    """A stream's handle, in the protocol by which CUDA libraries lend each other streams."""
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 # Values from CUDA's driver_types.h.
 SUCCESS, NOT_READY = 0, 600
@@ -13,6 +15,7 @@ STREAM_NON_BLOCKING = 1
 EVENT_DISABLE_TIMING = 2
 HOST_REGISTER_PORTABLE = 1
 CAPTURE_MODE_RELAXED = 2
+CAN_USE_HOST_POINTER = 91  # cudaDevAttrCanUseHostPointerForRegisteredMem
 
 
 class Runtime(Protocol):
@@ -37,6 +40,10 @@ class Device(Protocol):
     @property
     def runtime(self) -> Runtime: ...
 
+    @property
+    def reaches_host(self) -> bool:
+        """Whether a kernel can use page-locked host memory, at the host's own addresses."""
+
     def current(self) -> AbstractContextManager[object]:
         """Makes this the calling thread's device for a while."""
 
@@ -55,3 +62,9 @@ class Device(Protocol):
 
     def compute(self, operation: Callable[[], object], blocking: bool) -> None:
         """Queues torch operations on the compute stream. They are `blocking` if they touch pageable host memory."""
+
+    def upload(self, table: NDArray[np.int64]) -> torch.Tensor:
+        """Queues a copy to new device memory on the compute stream, and does not wait for that stream."""
+
+    def copy_pages(self, table: torch.Tensor, grid: tuple[int, int], stream: int) -> None:
+        """Queues the kernel in `pages.cu`."""

@@ -17,10 +17,13 @@ import torch
 from tierkv.errors import DeviceError
 from tierkv.gpu import device as cuda
 from tierkv.gpu.device import Device
+from tierkv.sizes import GIB, format_size
 from tierkv.spans import Spans
 
 _log = logging.getLogger("tierkv")
 POLL_SECONDS = 0.0001
+LOCK_BYTES = 4 * GIB  # One call for hundreds of GiB fails on some drivers, and cannot be cut short.
+_LOCK_SECONDS = 120  # An engine's first step pays for it, and vLLM ends an engine whose step takes 300 s.
 
 
 class Run(NamedTuple):
@@ -73,17 +76,29 @@ class Mover:
         self._jobs: list[Job] = []
         self._events: list[int] = []
         self._streams: list[int] = []
-        self._registered = False
+        self.locked_bytes = 0  # From the start of the arena. Copies of the rest are slower, and the caller waits.
         try:
             with device.current():
                 for _ in range(2):
                     self._streams.append(self._cuda.streamCreateWithFlags(cuda.STREAM_NON_BLOCKING))
-                self._cuda.hostRegister(host.data_ptr(), host.numel(), cuda.HOST_REGISTER_PORTABLE)
-                self._registered = True
+                self._lock_pages()
         except RuntimeError as error:
             self.close(0)
-            raise DeviceError(f"Cannot page-lock {host.numel():,} bytes of host memory: {error}") from error
+            raise DeviceError(f"Cannot make a CUDA stream: {error}") from error
         self._down, self._up = self._streams
+
+    def _lock_pages(self) -> None:
+        nbytes, deadline = self._host.numel(), time.monotonic() + _LOCK_SECONDS
+        try:
+            while left := nbytes - self.locked_bytes:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it has taken {_LOCK_SECONDS} s")
+                address, size = self._host.data_ptr() + self.locked_bytes, min(left, LOCK_BYTES)
+                self._cuda.hostRegister(address, size, cuda.HOST_REGISTER_PORTABLE)
+                self.locked_bytes += size
+        except (RuntimeError, TimeoutError) as error:
+            rest = format_size(nbytes - self.locked_bytes)
+            _log.warning("%s of host memory is not page-locked, so copies of it are slower: %s", rest, error)
 
     def to_host(self, memory: torch.Tensor, runs: Iterable[Run]) -> Job:
         return self._copy(Job(self._down, memory), memory, runs, cuda.DEVICE_TO_HOST)
@@ -106,15 +121,24 @@ class Mover:
                 # Loads wait too: a write that is still queued for this memory would land on top of them.
                 if after_compute:
                     self._wait_for_compute(job.stream)
-                on_device, on_host = memory.data_ptr(), self._host.data_ptr()
-                for run in merge(runs):
-                    ends = on_device + run.device, on_host + run.host
-                    target, source = ends if kind == cuda.HOST_TO_DEVICE else ends[::-1]
-                    self._cuda.memcpyAsync(target, source, run.nbytes, kind, job.stream)
+                self._queue(job.stream, memory, runs, kind)
             return self._mark_end(job)
 
+    def _queue(self, stream: int, memory: torch.Tensor, runs: Iterable[Run], kind: int) -> None:
+        """CUDA refuses a copy that crosses the edge of a page-locked chunk."""
+        on_device, on_host = memory.data_ptr(), self._host.data_ptr()
+        for device, host, nbytes in merge(runs):
+            while size := min(nbytes, LOCK_BYTES - host % LOCK_BYTES):
+                ends = on_device + device, on_host + host
+                target, source = ends if kind == cuda.HOST_TO_DEVICE else ends[::-1]
+                self._cuda.memcpyAsync(target, source, size, kind, stream)
+                device, host, nbytes = device + size, host + size, nbytes - size
+
     def _wait_for_compute(self, stream: int) -> None:
-        event = self._record(self.device.compute_stream())
+        self._wait(stream, self.device.compute_stream())
+
+    def _wait(self, stream: int, other: int) -> None:
+        event = self._record(other)
         # The wait is for the record as it stands now, so the event is free to be recorded again.
         self._events.append(event)
         self._cuda.streamWaitEvent(stream, event)
@@ -135,7 +159,7 @@ class Mover:
     def _failing(self, job: Job) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
+        except Exception as error:
             _log.warning("A CUDA call failed, and its blocks count as misses: %s", error)
             job.failed = True
 
@@ -191,9 +215,9 @@ class Mover:
         if not self.drain(timeout):
             return False
         with self.device.current(), contextlib.suppress(RuntimeError):
-            if self._registered:
-                self._registered = False
-                self._cuda.hostUnregister(self._host.data_ptr())
+            locked, self.locked_bytes = self.locked_bytes, 0
+            for start in range(0, locked, LOCK_BYTES):
+                self._cuda.hostUnregister(self._host.data_ptr() + start)
             while self._events:
                 self._cuda.eventDestroy(self._events.pop())
             while self._streams:

@@ -51,8 +51,7 @@ class HostArena:
                 if not address:
                     os.ftruncate(descriptor, nbytes)
                     self.address = f"/proc/{os.getpid()}/fd/{descriptor}"
-                # Faulted in now, or an engine's steps would pay for it until the arena had been filled once.
-                mapping = mmap.mmap(descriptor, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                mapping = mmap.mmap(descriptor, nbytes, flags=mmap.MAP_SHARED)
             else:
                 mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
@@ -60,6 +59,9 @@ class HostArena:
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._array = np.frombuffer(mapping, np.uint8)
+        # After the advice, so that it takes huge pages. Else an engine's steps would pay for the first filling.
+        if (shared or address) and not self._populate(0, nbytes):
+            self._array[:: mmap.PAGESIZE].max()  # On older kernels. A read of shared memory makes its page too.
         with torch.inference_mode(False):
             self.tensor = torch.from_numpy(self._array)
 
@@ -88,11 +90,14 @@ class HostArena:
         if start >= self._wanted:
             self._warming.release()
             return False
-        address, nbytes = self._array.ctypes.data + start, min(_HUGE_PAGE, self._array.size - start)
-        # Through ctypes, since `mmap.madvise` keeps the GIL.
-        failed = ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _POPULATE_WRITE)
-        self._resident = self._array.size if failed else start + nbytes
+        nbytes = min(_HUGE_PAGE, self._array.size - start)
+        self._resident = start + nbytes if self._populate(start, nbytes) else self._array.size
         return True
+
+    def _populate(self, start: int, nbytes: int) -> bool:
+        """Through ctypes, since `mmap.madvise` keeps the GIL."""
+        address = ctypes.c_void_p(self._array.ctypes.data + start)
+        return not ctypes.CDLL(None).madvise(address, ctypes.c_size_t(nbytes), _POPULATE_WRITE)
 
     def read(self, spans: Spans) -> NDArray[np.uint8]:
         """A block's bytes: a view if its pages are side by side, else a copy."""

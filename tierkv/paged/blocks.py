@@ -1,13 +1,12 @@
 """How an engine's pages make up the store's blocks."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tierkv.errors import ConfigError
 from tierkv.keys import digest
 from tierkv.layout import Group, Latent, Layout, Recurrent
-from tierkv.paged.messages import PageGroup, Shard, this_machine
+from tierkv.paged.messages import Layer, PageGroup, Section, Shard, this_machine
 from tierkv.spans import Span, Spans
 
 # A group's pages by their number in the sequence. None, or no entry, is a page that the engine does not have.
@@ -19,10 +18,13 @@ _DTYPES = {1: "float8_e5m2", 2: "bfloat16", 4: "float32"}  # Only the size matte
 class Blocks:
     """A block is a few pages of one group, and has every rank's part of them, one after another.
 
-    So it is one record on disk too, and no rank can have a block that another lacks.
+    So it is one record on disk too, and no rank can have a block that another lacks. With `once`, the layers whose
+    pages are equal on several ranks are there only for the first of those.
     """
 
-    def __init__(self, model: str, groups: Sequence[PageGroup], shards: Sequence[Shard], block_tokens: int) -> None:
+    def __init__(
+        self, model: str, groups: Sequence[PageGroup], shards: Sequence[Shard], block_tokens: int, once: bool = True
+    ) -> None:
         if not groups or not shards or any(len(shard.pages) != len(groups) for shard in shards):
             raise ConfigError(f"Each worker must have pages for each of the {len(groups)} groups.")
         if any(shard.machine != this_machine() for shard in shards):
@@ -30,14 +32,35 @@ class Blocks:
         # A state is kept only where the engine stops, so with states every end of a page must be an end of a block.
         has_states = any(group.recurrent for group in groups)
         self.pages = [1 if has_states else max(1, block_tokens // group.page_tokens) for group in groups]
-        starts = [
-            list(itertools.accumulate((count * shard.pages[number].nbytes for shard in shards), initial=0))
-            for number, count in enumerate(self.pages)
-        ]
-        self.offsets = {shard.worker: tuple(row[rank] for row in starts) for rank, shard in enumerate(shards)}
-        self.filled_bytes = [row[-1] for row in starts]
-        identity = digest(model, repr(list(groups)), *(shard.signature for shard in shards)).hex()
+        self.sections: dict[str, list[Section]] = {shard.worker: [] for shard in shards}
+        once = once and any(layer.copies > 1 for shard in shards for group in shard._layers for layer in group)
+        self.filled_bytes = [self._place(number, shards, once) for number in range(len(groups))]
+        # A step's bytes are counted in whole blocks, of which each rank moves this fraction at most.
+        heaviest = max(sum(n * page.nbytes for n, page in zip(self.pages, s.pages, strict=True)) for s in shards)
+        self.ranks_per_block = max(1, round(sum(self.filled_bytes) / max(heaviest, 1)))
+        copies = [repr(shard._layers) for shard in shards] if once else []
+        identity = digest(model, repr(list(groups)), *(shard.signature for shard in shards), *copies).hex()
         self.layout = Layout(identity, groups=[self._group(*item, shards) for item in enumerate(groups)])
+
+    def _place(self, group: int, shards: Sequence[Shard], once: bool) -> int:
+        """Gives each worker its sections of the group's blocks, and returns their bytes."""
+        end, offsets = 0, dict[tuple[int, int], int]()
+        for rank, shard in enumerate(shards):
+            layers = shard._layers[group] if shard._layers else [Layer(shard.pages[group].nbytes, 1)]
+            by_copies: dict[int, list[int]] = {}
+            for number, layer in enumerate(layers):
+                if layer.nbytes:
+                    by_copies.setdefault(layer.copies if once else 1, []).append(number)
+            for copies, numbers in by_copies.items():
+                first = rank - rank % copies
+                if (shards[first].signature, shards[first]._layers) != (shard.signature, shard._layers):
+                    raise ConfigError(f"Ranks {first} and {rank} should hold equal pages, but their layers differ.")
+                offset = offsets.setdefault((first, copies), end)
+                chosen = tuple(numbers) if len(by_copies) > 1 else None
+                self.sections[shard.worker].append(Section(group, chosen, offset, stores=rank == first))
+                if rank == first:
+                    end += self.pages[group] * sum(layers[number].nbytes for number in numbers)
+        return end
 
     def _group(self, number: int, group: PageGroup, shards: Sequence[Shard]) -> Group:
         shape = max(shard.pages[number] for shard in shards)

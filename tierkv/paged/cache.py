@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tierkv.core.put import Put
 from tierkv.directory.history import Stage
 from tierkv.directory.matching import Placed
 from tierkv.directory.storing import Offer
+from tierkv.disk.survey import first_model
 from tierkv.errors import ConfigError, InputError
 from tierkv.keys import Media, Tokens
 from tierkv.paged.blocks import Blocks, Computed, PageTable, cut
@@ -22,11 +24,12 @@ from tierkv.paged.loads import PagedLoad
 from tierkv.paged.messages import Arena, Copy, PageGroup, Plan, Report, Shard, Task
 from tierkv.paged.request import Request
 from tierkv.results import Hit, Priority, parse_priority
-from tierkv.settings import is_url
+from tierkv.settings import Settings, is_url
 from tierkv.sizes import parse_size
 from tierkv.store.kvstore import KVStore
 from tierkv.store.store import open_core
 
+_log = logging.getLogger("tierkv")
 _PAUSE = 63
 
 
@@ -34,6 +37,7 @@ _PAUSE = 63
 class _Pending:
     ending: Callable[[bool], None]
     ranks_left: int
+    request: Request
     ok: bool = True
 
 
@@ -68,9 +72,10 @@ class PagedCache:
             raise ConfigError("The engine's own pages are the GPU tier here, so gpu and device cannot be set.")
         if type(block_tokens) is not int or block_tokens < 1:
             raise ConfigError(f"block_tokens must be a whole number of at least 1, not {block_tokens!r}.")
-        self._blocks, self._ranks = Blocks(model, groups, shards, block_tokens), len(shards)
-        self._step_bytes = max(1, parse_size(step_bytes, "step_bytes")) * self._ranks
-        read_settings(given := {"path": path, **settings}, FRONT_SETTINGS)
+        once, rank_bytes = settings.pop("_once", None), max(1, parse_size(step_bytes, "step_bytes"))
+        parsed = read_settings(given := {"path": path, **settings}, FRONT_SETTINGS)
+        self._blocks = _stored_form(partial(Blocks, model, groups, shards, block_tokens), once, parsed)
+        self._ranks, self._step_bytes = len(shards), rank_bytes * self._blocks.ranks_per_block
         layout = self._blocks.layout
         self.store = (
             FrontStore(layout, **given)
@@ -80,7 +85,7 @@ class PagedCache:
         assert self.store._core is not None
         self._core, self._keys = self.store._core, self.store._keys
         arena, self._recorder = self._core.arena, self._core.recorder
-        self._arena = Arena(str(arena.address), arena.tensor.numel(), self._blocks.offsets)
+        self._arena = Arena(str(arena.address), arena.tensor.numel(), self._blocks.sections, rank_bytes)
         self._step = self.store.layout.block_tokens
         self._tasks: list[Task] = []
         self._numbers = itertools.count()
@@ -110,14 +115,14 @@ class PagedCache:
 
         It is true at once where there is no one to ask, and after a tenth of the timeout whatever happens.
         """
-        limit = (len(request.tokens) - 1) // self._step * self._step
+        limit = request._longest_hit // self._step * self._step
         if (remote := self._core.remote) and not request._search and have < limit:
             request._search = remote.search(request._current_prefix(), limit)
         return not request._search or request._search.done
 
     def lookup(self, request: Request, have: int = 0) -> Hit:
         """The stored tokens past the first `have`. It leaves the last token to be computed, and holds nothing."""
-        return self._core.lookup(request._current_prefix(), request._found(), max(0, len(request.tokens) - 1), have)
+        return self._core.lookup(request._current_prefix(), request._found(), request._longest_hit, have)
 
     def load(self, request: Request, tables: Sequence[PageTable], tokens: int, have: int = 0) -> None:
         """Starts to fill the pages of `tokens` tokens after the first `have`. They are ours until `loaded` says."""
@@ -157,7 +162,8 @@ class PagedCache:
             for i, chain in enumerate(prefix.chains)
         ]
         settled = min([request._settled, *((end - 1) // self._step * self._step for end in states)])
-        put = Put(self._core, Offer(prefix, numbers, request._low, request._prompt_tokens - 1, settled))
+        prompt = request._prompt_tokens - request._left_over
+        put = Put(self._core, Offer(prefix, numbers, request._low, prompt, settled, points=request._points))
         try:
             while self._saving_bytes < self._step_bytes and (batch := put.take(BATCH_BYTES)):
                 self._start_saving(request, tables, put, batch)
@@ -205,7 +211,7 @@ class PagedCache:
                 self._core.push(prefix, min(request._pushed, min(ends) - 1), max(ends))
                 request._pushed = max(request._pushed, *ends)
 
-        self._add_task(False, copies, ending)
+        self._add_task(request, False, copies, ending)
 
     def _announce(self, request: Request, numbers: Sequence[int]) -> None:
         if self._arrivals is not None:
@@ -213,9 +219,9 @@ class PagedCache:
             size = anchor.group.block_tokens
             self._arrivals += [Arrival(request, anchor.keys[n], n * size, (n + 1) * size) for n in numbers]
 
-    def _add_task(self, is_load: bool, copies: list[Copy], ending: Callable[[bool], None]) -> None:
+    def _add_task(self, request: Request, is_load: bool, copies: list[Copy], ending: Callable[[bool], None]) -> None:
         self._tasks.append(Task(number := next(self._numbers), is_load, copies))
-        self._pending[number] = _Pending(ending, self._ranks)
+        self._pending[number] = _Pending(ending, self._ranks, request)
 
     def finish(self, request: Request) -> None:
         """The request has ended or was aborted. A load in progress stops, and is still reported by `loaded`."""
@@ -229,20 +235,29 @@ class PagedCache:
             # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
             prompt, nothing = request._prompt_tokens, [()] * len(prefix.chains)
             output = len(request.tokens) - prompt
-            offer = Offer(prefix, nothing, request._low, prompt - 1, output_tokens=output, stage=Stage.FINISH)
+            prompt -= request._left_over
+            offer = Offer(prefix, nothing, request._low, prompt, 0, output, Stage.FINISH, request._points)
             Put(self._core, offer).close()
         self._core.pump()
         request._computed = request._settled
 
     def plan(self) -> Plan:
         """The copies for the workers to start after this step's forward pass."""
-        for load in self._loads.values():
+        for request, load in self._loads.items():
             for batch, copies in load.advance(max(self._step_bytes // len(self._loads), 1)):
-                self._add_task(True, copies, partial(load.delivered, batch))
+                self._add_task(request, True, copies, partial(load.delivered, batch))
         if self._loads:
             self._core.pump()
         tasks, self._tasks = self._tasks, []
         return Plan(self._arena, tasks)
+
+    def _owner(self, task: Task) -> Request:
+        return self._pending[task.number].request
+
+    def _planned(self, request: Request) -> int | None:
+        """The tokens that its load will give if the copies go well, or None if it may yet have more copies."""
+        load = self._loads[request]
+        return load.tokens if load.load.over else None
 
     def report(self, report: Report) -> None:
         """A block counts as stored, or as loaded, only when every rank has said that it went well."""
@@ -268,3 +283,19 @@ class PagedCache:
         while self._loads:
             self._loads.popitem()[1].close()
         self.store.close()
+
+
+def _stored_form(blocks: Callable[[bool], Blocks], once: bool | None, settings: Settings) -> Blocks:
+    """Pages that are equal on several ranks are stored once, unless the folder has them in the form with every copy."""
+    small, large = blocks(once is not False), blocks(False)
+    if once is None and small.layout != large.layout and settings.path and not is_url(settings.path):
+        names = small.layout.model, large.layout.model
+        if first_model(settings.path, names, settings.encryption_keys) == large.layout.model:
+            _log.warning(
+                "%s has every rank's copy of pages that are equal on several ranks, and tierkv goes on with that form. "
+                "Stop the engine and empty the folder to have them stored once, in %.0f%% of the room.",
+                settings.path,
+                100 * sum(small.filled_bytes) / sum(large.filled_bytes),
+            )
+            return large
+    return small

@@ -62,10 +62,15 @@ class PagedLoad:
         """Nothing more will be written to the engine's pages."""
         return not self._tasks and self.load.over
 
-    def close(self) -> int:
-        """Returns the tokens that the engine's pages now hold."""
-        self.load.close()
+    @property
+    def tokens(self) -> int:
+        """Those that the engine's pages hold, once the batches that were taken have been delivered."""
         if (tokens := self.load.tokens) < self._wanted and not all(c.kind.chained for c in self._prefix.chains):
             return self._have  # What was loaded has no window or state to go on from.
-        self.load.count(tokens)
         return max(tokens, self._have)
+
+    def close(self) -> int:
+        self.load.close()
+        if (tokens := self.tokens) > self._have:
+            self.load.count(tokens)
+        return tokens

@@ -25,6 +25,13 @@ class PageShape(NamedTuple):
     width: int
 
 
+class Layer(NamedTuple):
+    """The bytes of one layer's page, and the number of consecutive ranks on which they are equal."""
+
+    nbytes: int
+    copies: int
+
+
 @dataclass(frozen=True)
 class Shard:
     """What one worker holds. `signature` covers the dtype and the order in memory of every layer's pages."""
@@ -33,6 +40,7 @@ class Shard:
     machine: str
     signature: str
     pages: tuple[PageShape, ...]
+    _layers: tuple[tuple[Layer, ...], ...] = ()  # By group.
 
 
 def this_machine() -> str:
@@ -40,12 +48,25 @@ def this_machine() -> str:
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
 
 
+class Section(NamedTuple):
+    """Some of a worker's layers in one group, and where in a block their bytes start.
+
+    Ranks with equal pages share a section. All of them load it, and one `stores` it.
+    """
+
+    group: int
+    layers: tuple[int, ...] | None  # None is all of them.
+    offset: int
+    stores: bool
+
+
 class Arena(NamedTuple):
-    """The shared host memory. `offsets` says, by worker and group, where in a block that worker's part starts."""
+    """The shared host memory, each worker's sections of a block, and the most that a worker has in flight each way."""
 
     address: str
     nbytes: int
-    offsets: dict[str, tuple[int, ...]]
+    sections: dict[str, list[Section]]
+    step_bytes: int
 
 
 class Copy(NamedTuple):

@@ -1,52 +1,37 @@
-"""Gathers a worker's pages into rows of bytes, and scatters them back. It never looks inside a page."""
+"""Where the bytes of a worker's pages lie, as tables for a copy. It never looks inside a page."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tierkv.errors import ConfigError
+from tierkv.native.jit import Numbers
+from tierkv.native.page_copy import HEADER, LAYER, PIECE
 from tierkv.paged.messages import PageShape
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WIDEST_WORD = 16
 
 
-class LayerPages:
-    """One group's layers, each a tensor whose first dimension is the page. Strides do not matter."""
+class Piece(NamedTuple):
+    """Bytes of one section of a block, from `offset` on, and the address at which they lie outside the engine."""
 
-    def __init__(self, layers: Sequence[torch.Tensor]) -> None:
-        if any(not isinstance(layer, torch.Tensor) or layer.ndim < 2 or layer.element_size() > 4 for layer in layers):
-            raise ConfigError("Each layer must be a tensor of pages, with items of at most four bytes.")
-        self.signature = repr([(t.dtype, tuple(t.shape[1:]), _order(t)) for t in layers])
-        self._sizes = [layer[0].nbytes for layer in layers]
-        # The widest integers that every layer's rows divide into, since torch copies by the element.
-        width = math.gcd(8, *map(_alignment, layers))
-        self._layers = [layer.detach().view(_INTEGERS[width]) for layer in layers]
-        first = layers[0] if layers else torch.empty(1, 1)
-        self.shape = PageShape(sum(self._sizes), first.element_size(), first.shape[-1])
+    section: int
+    pages: tuple[int, ...]
+    offset: int
+    nbytes: int
+    address: int
 
-    def _parts(self, buffer: torch.Tensor, blocks: int, pages: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each layer with its `[blocks, pages, *page]` view of the buffer.
 
-        In the buffer, a block's pages come just outside a page's last two dimensions. Those are the tokens and the
-        channels in most engines, so each head's tokens lie together, as the codec likes them.
-        """
-        rows, start = buffer.view(blocks, -1), 0
-        for layer, size in zip(self._layers, self._sizes, strict=True):
-            outer, inner = layer.shape[1:-2], layer.shape[1:][-2:]
-            part = rows[:, start : (start := start + pages * size)].view(layer.dtype)
-            yield layer, part.unflatten(1, (*outer, pages, *inner)).movedim(1 + len(outer), 1)
-
-    def gather(self, buffer: torch.Tensor, pages: torch.Tensor) -> None:
-        """`pages` is `[blocks, pages of a block]`."""
-        for layer, part in self._parts(buffer, *pages.shape):
-            part.copy_(layer.index_select(0, pages.view(-1)).unflatten(0, pages.shape))
-
-    def scatter(self, buffer: torch.Tensor, pages: torch.Tensor, chosen: torch.Tensor | None) -> None:
-        """`chosen` has the positions in the flattened `pages` to fill, if not all."""
-        targets = pages if chosen is None else pages.view(-1)[chosen]
-        for layer, part in self._parts(buffer, *pages.shape):
-            layer[targets] = part if chosen is None else part.flatten(0, 1)[chosen]
+def describe(layers: Sequence[torch.Tensor]) -> tuple[str, PageShape]:
+    """One group's signature, which is a part of each key, and the shape of its page."""
+    if any(not isinstance(layer, torch.Tensor) or layer.ndim < 2 or layer.element_size() > 4 for layer in layers):
+        raise ConfigError("Each layer must be a tensor of pages, with items of at most four bytes.")
+    first = layers[0] if layers else torch.empty(1, 1)
+    shape = PageShape(sum(layer[0].nbytes for layer in layers), first.element_size(), first.shape[-1])
+    return repr([(t.dtype, tuple(t.shape[1:]), _order(t)) for t in layers]), shape
 
 
 def _order(layer: torch.Tensor) -> list[int]:
@@ -54,7 +39,52 @@ def _order(layer: torch.Tensor) -> list[int]:
     return sorted((dim for dim in range(1, layer.ndim) if layer.shape[dim] > 1), key=lambda dim: -layer.stride()[dim])
 
 
-def _alignment(layer: torch.Tensor) -> int:
-    if layer.stride(-1) != 1:
-        return layer.element_size()
-    return math.gcd(layer.shape[-1], int(layer.storage_offset()), *layer.stride()[:-1]) * layer.element_size()
+def _runs(layer: torch.Tensor) -> tuple[int, list[tuple[int, int]]]:
+    """The bytes of a page's contiguous runs, and the length and stride of each axis over them, the fastest first."""
+    run = item = layer.element_size()
+    axes = [(length, stride * item) for length, stride in zip(layer.shape[1:], layer.stride()[1:], strict=True)]
+    axes = [axis for axis in axes if axis[0] > 1]
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    return run, axes[::-1]
+
+
+class PageTables:
+    """Makes the tables of `native/page_copy.py`. A section is a list of layers, each a tensor of pages.
+
+    In a record, a block's pages come just outside a page's last two dimensions. Those are the tokens and the channels
+    in most engines, so each head's tokens lie together, as the codec likes them.
+    """
+
+    def __init__(self, sections: Sequence[Sequence[torch.Tensor]]) -> None:
+        self._tensors = sections  # The tables have only their addresses.
+        self.page_bytes: list[int] = []
+        self.page_counts = [min(map(len, layers)) for layers in sections]
+        self._layers: list[tuple[int, int]] = []  # Where each section's rows start, and their number.
+        self._word = WIDEST_WORD
+        rows, axes = [0] * HEADER, list[int]()
+        axes_at = HEADER + LAYER * sum(map(len, sections))
+        for layers in sections:
+            self._layers.append((len(rows), len(layers)))
+            start = 0
+            for layer in layers:
+                run, own_axes = _runs(layer)
+                item = layer.element_size()
+                sizes = layer.data_ptr(), layer.stride(0) * item, math.prod(layer.shape[1:][-2:]) * item, run
+                rows += (start, *sizes, axes_at + len(axes), len(own_axes))
+                axes += (number for axis in own_axes for number in axis)
+                self._word = math.gcd(self._word, *sizes, *(stride for _, stride in own_axes))
+                start += layer[0].nbytes
+            self.page_bytes.append(start)
+        self._head = np.array(rows + axes, np.int64)
+
+    def table(self, is_load: bool, pieces: Sequence[Piece]) -> Numbers:
+        pieces_at, rows, pages, word = len(self._head), list[int](), list[int](), self._word
+        pages_at = pieces_at + PIECE * len(pieces)
+        for section, numbers, offset, nbytes, address in pieces:
+            rows += (*self._layers[section], pages_at + len(pages), len(numbers), offset, nbytes, address)
+            pages += numbers
+            word = math.gcd(word, offset, nbytes, address)
+        table = np.concatenate([self._head, np.array(rows + pages, np.int64)])
+        table[:HEADER] = is_load, word, pieces_at, len(pieces)
+        return table
