@@ -1,4 +1,4 @@
-"""What vLLM does not tell a connector, read from the calls that led here. Where it is not found, the safe course holds."""
+"""What vLLM does not tell a connector, read from the calls that led here. Each has a safe answer if not found."""
 
 import traceback
 from collections.abc import Iterator

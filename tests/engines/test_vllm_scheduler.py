@@ -5,19 +5,15 @@ import random
 from types import SimpleNamespace
 
 import pytest
-import torch
 from vllm.config import KVEventsConfig, MultiModalConfig
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.platforms import current_platform
-from vllm.platforms.interface import DeviceCapability
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
-from tests.engines.simulated_vllm import PACKED, STATE, Engine, make_config
+from tests.engines.simulated_vllm import make_config
+from tests.engines.starting import PROMPT, break_copies, loaded, setting
 from tests.planner.traces import replayed_hits
-from tests.support.audit import audit_idle
 from tests.support.damage import damage_block
 from tests.support.servers import Tierkv
 from tests.support.waiting import Gate, wait_for
@@ -26,72 +22,34 @@ from tierkv.cli.main import main
 from tierkv.connector.vllm.config import describe_model
 from tierkv.connector.vllm.identity import tenant_of
 from tierkv.disk.batch import Batch
-from tierkv.paged.pages import LayerPages
 
-PROMPT = list(range(100, 300))
+pytest_plugins = ["tests.engines.starting"]
+
 HYBRIDS = [("full", "window"), ("window",), ("full", "state"), ("mla", "chunked")]
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts an engine on the test's folder, after stopping the last one."""
-    engines = []
-
-    def stop():
-        if engines:
-            engine = engines.pop()
-            try:
-                engine.drain()
-                audit_idle(engine.store)
-                pool = engine.scheduler.kv_cache_manager.block_pool
-                assert pool.get_num_free_blocks() == len(pool.blocks) - 1, "pages leaked"
-            finally:
-                engine.close()
-
-    def start_engine(extra=None, **options):
-        stop()
-        settings = {"path": str(tmp_path), "host": "8MiB", "fingerprint": "weights", "block_tokens": 32}
-        engines.append(Engine(settings | (extra or {}), **options))
-        return engines[-1]
-
-    start_engine.stop = stop
-    yield start_engine
-    stop()
-
-
-def loaded(engine, tokens=PROMPT, **options):
-    return engine.ask(tokens, **options)["loaded_tokens"]
-
-
-def break_copies(monkeypatch, choose, share):
-    """Fails some copies on one rank or another. A failed scatter leaves garbage in the pages."""
-    for name in ("gather", "scatter"):
-
-        def unreliable(self, buffer, *pages, real=getattr(LayerPages, name), name=name):  # noqa: B008
-            if choose.random() >= share:
-                return real(self, buffer, *pages)
-            if name == "scatter":
-                real(self, buffer.fill_(0xEE), *pages)
-            raise RuntimeError("injected")
-
-        monkeypatch.setattr(LayerPages, name, unreliable)
 
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
 @pytest.mark.parametrize(
-    ("kinds", "tp", "pp"),
-    [(("full",), 1, 1), (("full",), 2, 1), (("fp8",), 2, 2), *((kinds, 2, 1) for kinds in HYBRIDS)],
+    ("kinds", "tp", "pp", "more"),
+    [
+        (("full",), 1, 1, {}),
+        (("full",), 2, 1, {"dcp": 2}),
+        (("fp8",), 2, 2, {}),
+        (("mla",), 2, 1, {"lookahead": 1}),
+        (("full", "ring"), 2, 1, {}),
+        *((kinds, 2, 1, {}) for kinds in HYBRIDS),
+    ],
     ids=str,
 )
-def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monkeypatch, kinds, tp, pp, overlap):
+def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monkeypatch, kinds, tp, pp, more, overlap):
     choose = random.Random(f"{kinds} {tp} {pp} {overlap}")
-    break_copies(monkeypatch, choose, 0.04 / (tp * pp))
+    break_copies(monkeypatch, lambda *_: choose.random() < 0.04 / (tp * pp))
     documents = [[choose.randrange(5, 999) for _ in range(choose.randrange(64, 280))] for _ in range(5)]
     hits = preemptions = aborted_loads = errors = 0
     for life in range(2):
-        pages = 44 if kinds[1:] else 20 if kinds == ("window",) else 30
+        pages = 44 if kinds[1:] else 20 if kinds == ("window",) else 30 // more.get("dcp", 1)
         engine = start(
-            {"host": 10_000 * tp * pp * (1 + 4 * life)}, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap
+            {"host": 10_000 * tp * pp * (1 + 4 * life)}, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap, **more
         )
         for _ in range(500):
             running = [request for request in engine.requests.values() if not request.is_finished()]
@@ -125,59 +83,7 @@ def test_a_restarted_engine_loads_from_disk_and_leaves_a_token_to_compute(start,
     engine = start(kinds=kinds, tp=2)
     assert loaded(engine) == 192
     assert engine.store.stats().tiers["disk"].hit_tokens == 192
-    assert loaded(engine, PROMPT[:192]) == 160 or "state" in kinds  # vLLM chooses where a state is kept.
-
-
-@pytest.mark.parametrize(("order", "split"), [((1, 0, 2), 1), ((2, 0, 1), 1), ((0, 1, 2), 2), ((1, 0, 2), 4)])
-def test_each_page_layout_comes_back_and_never_serves_another(start, order, split):
-    loaded(start())
-    engine = start(order=order, split=split, kinds=("fp8",) if order[-1] != 2 else ("full",))
-    assert [loaded(engine), loaded(engine)] == [0, 192]
-
-
-def other_conv_layout(patch):
-    patch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", {"SD": "DS", "DS": "SD"}[get_conv_state_layout()])
-
-
-def other_gpu(patch):
-    patch.setattr(type(current_platform), "get_device_capability", lambda *_: DeviceCapability(10, 0))
-
-
-SAME_SIZE = {
-    "a state's dtype": ("state", lambda patch: patch.setitem(STATE, "dtypes", (torch.float16, torch.float32)), 0),
-    "a state's shape": ("state", lambda patch: patch.setitem(STATE, "shapes", ((4, 3), (2, 5))), 0),
-    "a state's layout": ("state", other_conv_layout, 0),
-    "a state's GPU": ("state", other_gpu, 0),
-    "a packed page's heads": ("packed", lambda patch: patch.setitem(PACKED, "head_size_v", 2), 0),
-    "a packed page's GPU": ("packed", other_gpu, 0),
-    "a plain page's GPU": ("fp8", other_gpu, 192),
-    "a layout that plain pages do not use": ("full", other_conv_layout, 192),
-}
-
-
-@pytest.mark.parametrize(("kind", "change", "hit"), SAME_SIZE.values(), ids=SAME_SIZE)
-def test_pages_of_one_size_share_a_key_only_if_their_format_is_the_same(start, monkeypatch, kind, change, hit):
-    kinds = ("full", kind) if kind == "state" else (kind,)
-    loaded(start(kinds=kinds))
-    with monkeypatch.context() as patch:
-        change(patch)
-        get_conv_state_layout.cache_clear()
-        changed = loaded(start(kinds=kinds))
-    get_conv_state_layout.cache_clear()
-    assert (changed, loaded(start(kinds=kinds))) == (hit, 192)
-
-
-def test_another_number_of_ranks_other_weights_or_another_replica_miss(start):
-    def second_replica(config):
-        config.parallel_config.data_parallel_index = 1
-
-    def other_rope(config):
-        config.model_config.hf_config.rope_parameters["rope_theta"] = 5.0
-
-    loaded(start(tp=2))
-    others = [{}, {"pp": 2}, {"tp": 2, "kinds": ("fp8",)}, {"tp": 2, "extra": {"fingerprint": "new"}}]
-    others += [{"tp": 2, "tweak": second_replica}, {"tp": 2, "tweak": other_rope}]
-    assert [loaded(start(**options)) for options in (*others, {"tp": 2})] == [0] * 6 + [192]
+    assert loaded(engine, PROMPT[:192]) == (160 if kinds in (("full",), ("mla",)) else 0)  # The rest keep only an end.
 
 
 def test_tokens_that_the_engine_has_itself_are_not_loaded_or_counted_again(start):
@@ -191,7 +97,7 @@ def test_tokens_that_the_engine_has_itself_are_not_loaded_or_counted_again(start
 
 @pytest.mark.parametrize("kinds", [("full",), ("full", "window")], ids=str)
 def test_the_next_turn_hits_the_generated_tokens(start, kinds):
-    engine = start(kinds=kinds)
+    engine = start({"retention": None}, kinds=kinds)
     request = engine.add(PROMPT[:40], generate=100)
     engine.drain()
     assert loaded(engine, [*request.all_token_ids, 8, 9]) == 128
@@ -216,8 +122,7 @@ def test_a_failed_load_does_not_block_the_loads_behind_it(start, monkeypatch, ki
             loaded(engine, tokens)
         assert engine.scheduler.reset_prefix_cache()
         with monkeypatch.context() as patch:
-            faults, real = iter([True]), LayerPages.scatter
-            patch.setattr(LayerPages, "scatter", lambda *args, f=faults, r=real: 1 / 0 if next(f, False) else r(*args))
+            break_copies(patch, lambda _, is_load, faults=iter([True]): is_load and next(faults, False))  # noqa: B008
             requests = [engine.add(tokens) for tokens in prompts]
             engine.drain()
         assert {request.status for request in requests} == {RequestStatus.FINISHED_LENGTH_CAPPED}
@@ -226,7 +131,7 @@ def test_a_failed_load_does_not_block_the_loads_behind_it(start, monkeypatch, ki
 def test_a_block_that_one_rank_failed_to_store_is_a_miss_for_all(start, monkeypatch):
     engine = start(tp=4)
     with monkeypatch.context() as patch:
-        patch.setattr(engine.ranks[2].connector._worker._groups[0], "gather", lambda *_: 1 / 0)
+        break_copies(patch, lambda worker, _: worker is engine.ranks[2].connector._worker.paged)
         loaded(engine)
     assert [loaded(engine), loaded(engine)] == [0, 192]
 
@@ -435,22 +340,14 @@ def test_events_name_the_blocks_as_vllm_does_and_follow_them_out(start):
     assert set(removed.block_hashes) == {block[0] for block in stored("STORAGE")[0]}
 
 
-def setting(path, value):
-    def tweak(config):
-        *owners, name = path.split(".")
-        for owner in owners:
-            config = getattr(config, owner)
-        setattr(config, name, value)
-
-    return {"tweak": tweak}
-
-
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (setting("kv_transfer_config.kv_role", "kv_producer"), "kv_both"),
-        (setting("parallel_config.decode_context_parallel_size", 2), "context parallelism"),
-        (setting("speculative_config", SimpleNamespace(method="eagle3")), "eagle3 speculation"),
+        (setting("parallel_config.prefill_context_parallel_size", 2), "prefill context parallelism"),
+        (setting("speculative_config", SimpleNamespace(method="extract_hidden_states")), "extract_hidden_states"),
+        ({"kinds": ("ring",)}, "no KV cache that a later request could reuse"),
+        ({"extra": {"equal_ranks": "twice"}}, "'once' or 'each'"),
+        ({"extra": {"vllm_version": 0.35}}, "vllm_version must be text"),
         (setting("model_config.runner_type", "pooling"), "pooling"),
         (setting("load_config.load_format", "dummy") | {"extra": {"fingerprint": None}}, "dummy"),
         (setting("cache_config.enable_prefix_caching", False) | {"kinds": ("full", "state")}, "prefix-caching"),

@@ -5,7 +5,7 @@ from tests.support.audit import audit_idle
 from tests.support.kv import BLOCK, LAYOUT, assert_same, kv_for, load, put, sequence, tiers
 from tests.support.late_device import COMPUTE, LAUNCH_FAILURE, LateDevice
 from tierkv import DeviceError, InputError, KVStore
-from tierkv.gpu import cuda, device
+from tierkv.gpu import cuda, device, mover
 from tierkv.gpu.mover import Run, merge, pair
 from tierkv.spans import Span
 from tierkv.store import tensors
@@ -35,6 +35,18 @@ def test_a_sequence_moves_as_one_copy_each_way(late):
 def test_exactly_the_arena_is_page_locked(late):
     late.open(LAYOUT, host=2**20 + BLOCK)
     assert list(late.device.registered.values()) == [2**20 + BLOCK]
+
+
+@pytest.mark.parametrize("chunks", [0, 2, 99])
+def test_a_store_splits_its_copies_at_each_locked_chunk_and_goes_on_if_one_is_refused(
+    late, monkeypatch, caplog, chunks
+):
+    monkeypatch.setattr(mover, "LOCK_BYTES", 3 * BLOCK // 2)
+    late.device.failing, late.device.takes_pageable = {"hostRegister": chunks}, True
+    store = late.open(LAYOUT, host=12 * BLOCK)
+    assert (len(late.device.registered), "not page-locked" in caplog.text) == (min(chunks, 8), chunks < 8)
+    assert [put(store, A), put(store, B), load(store, A).tokens, load(store, B).tokens] == [16] * 4
+    store.close()
 
 
 @pytest.mark.parametrize("gpu", [0, 8 * BLOCK])
@@ -112,7 +124,7 @@ def test_no_cuda_call_is_made_during_a_graph_capture(late):
     late.device.is_capturing, late.device.paused = False, set()
 
 
-@pytest.mark.parametrize("fault", ["short copies", "hostRegister", "memcpyAsync"])
+@pytest.mark.parametrize("fault", ["short copies", "streamCreateWithFlags", "memcpyAsync"])
 def test_a_device_that_fails_its_round_trip_is_refused(tmp_path, fault):
     faulty = LateDevice()
     if fault == "short copies":
@@ -121,7 +133,7 @@ def test_a_device_that_fails_its_round_trip_is_refused(tmp_path, fault):
         )
     else:
         faulty.failing = {fault: 0}
-    with pytest.raises(DeviceError, match=r"did not return intact|Cannot page-lock"):
+    with pytest.raises(DeviceError, match=r"did not return intact|Cannot make a CUDA stream"):
         KVStore(LAYOUT, tmp_path, gpu=BLOCK, _device=faulty)
     assert (faulty.registered, list(faulty.streams), list(tmp_path.iterdir())) == ({}, [COMPUTE], [])
 

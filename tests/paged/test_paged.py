@@ -15,7 +15,7 @@ from tests.support.kv import assert_same
 from tests.support.waiting import wait_for
 from tierkv import ConfigError, InputError
 from tierkv.disk.survey import survey
-from tierkv.paged import PagedCache, PagedWorker, PageGroup, Report
+from tierkv.paged import PagedCache, PagedWorker, PageGroup, Report, Shard
 
 PAGES, TOKENS = 40, list(range(49))
 
@@ -23,13 +23,14 @@ PAGES, TOKENS = 40, list(range(49))
 class Ranks:
     """Each rank has two layers of different shapes. A page holds four tokens."""
 
-    def __init__(self, rig, count, path=None, **settings):
+    def __init__(self, rig, count, path=None, copies=(1, 1), **settings):
         self.rig, generator = rig, torch.Generator().manual_seed(0)
         shapes = [(PAGES, 2, 4, 8), (PAGES, 4, 6)]
         self.values = [[torch.randn(s, generator=generator).bfloat16() for s in shapes] for _ in range(count)]
+        self.values = [[self.values[r - r % c][n] for n, c in enumerate(copies)] for r in range(count)]
         self.layers = [[rig.to_device(torch.zeros_like(layer)) for layer in rank] for rank in self.values]
         device = {"_device": rig.device} if hasattr(rig, "device") else {}
-        self.workers = [PagedWorker([layers], **device) for layers in self.layers]
+        self.workers = [PagedWorker([layers], **device, _copies=[copies]) for layers in self.layers]
         shards = [worker.shard for worker in self.workers]
         self.cache = PagedCache("m", [PageGroup(4)], shards, path, **{"block_tokens": 8, "host": "1MiB"} | settings)
 
@@ -109,6 +110,39 @@ def test_each_rank_gets_its_own_part(cpu):
     engine.close()
 
 
+@pytest.mark.parametrize(("copies", "block_bytes"), [((4, 4), 352), ((4, 1), 256 + 4 * 96), ((2, 4), 2 * 256 + 96)])
+def test_layers_that_are_equal_on_several_ranks_are_stored_once(ranks, copies, block_bytes):
+    engine = ranks(4, copies=copies)
+    engine.save()
+    assert (engine.load(), engine.cache._blocks.filled_bytes) == (48, [block_bytes])
+
+
+def test_a_shard_that_was_made_again_from_its_public_fields_serves(cpu):
+    engine = Ranks(cpu, 2)
+    engine.cache.close()
+    shards = [Shard(s.worker, s.machine, s.signature, s.pages) for s in (worker.shard for worker in engine.workers)]
+    engine.cache = PagedCache("m", [PageGroup(4)], shards, block_tokens=8, host="1MiB")
+    engine.save()
+    assert engine.load() == 48
+    engine.close()
+
+
+@pytest.mark.parametrize("media", [None, {3: "cat", 2100: "dog", 4500: "owl"}])
+def test_a_request_that_grows_has_the_keys_of_one_that_came_whole(media):
+    groups, shards = [PageGroup(4), PageGroup(8, window=20)], [PagedWorker([[torch.zeros(2, 4)]] * 2).shard]
+    cache, tokens = PagedCache("m", groups, shards, block_tokens=4, host="1MiB"), list(range(5000))
+    request = cache.open(tokens[:2], media=media)
+    for end in (2, 3, 9, 10, 64, 2090, 2101, 5000):
+        request.extend(tokens[len(request.tokens) : end])
+        whole = cache.open(tokens[:end], media=media)._prefix
+        grown = request._current_prefix()
+        assert request.tokens.tolist() == tokens[:end]
+        assert [(c.keys[: grown.whole_tokens // c.group.block_tokens]) for c in grown.chains] == [
+            c.keys[: whole.whole_tokens // c.group.block_tokens] for c in whole.chains
+        ]
+    cache.close()
+
+
 def test_what_finds_no_room_is_dropped_and_counted(ranks):
     engine = ranks(1, host=4 * 384)
     engine.save()
@@ -118,7 +152,7 @@ def test_what_finds_no_room_is_dropped_and_counted(ranks):
 def test_a_failed_copy_to_the_device_leaves_the_tokens_to_compute(late):
     engine = Ranks(late, 1)
     engine.save()
-    late.device.failing = {"memcpyAsync": 0}
+    late.device.failing = {"copy_pages": 0}
     assert [engine.load(have=8), engine.load()] == [8, 48]
     engine.close()
 

@@ -20,8 +20,8 @@ from tierkv.sizes import KIB, MIB, format_size
 
 _log = logging.getLogger("tierkv")
 BUFFER_BYTES = 256 * MIB
-# Grids, as thread blocks for each piece and pieces at once. The model waits for a gather, so that takes the whole device.
-# A copy over the bus cannot use more than a few processors, and takes them from the model.
+# Grids, as thread blocks for each piece and pieces at once. The model waits for a gather, so that takes the whole
+# device. A copy over the bus cannot use more than a few processors, and takes them from the model.
 _WHOLE_DEVICE, _FEW_PROCESSORS = (64, 64), (8, 4)
 
 
