@@ -53,18 +53,20 @@ lint: $(VENV)/.test $(VENV)/.lint
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Downloads nothing. It uses $(VENV) if that exists, and else the packages that $(PYTHON) has.
+# Downloads nothing. It uses $(VENV) if that exists, and else the packages that $(PYTHON) has. The benchmarks run even
+# if a test fails, so that one run gives the whole verdict.
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu: export PYTHONPATH := build/gpu-site
 gpu:
 	$(if $(wildcard wheels/*.whl),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu-site wheels/*.whl)
-	$(GPU_PYTHON) -m pytest -m gpu -o addopts= tests/gpu tests/store tests/paged --ignore tests/store/test_stateful.py $(ARGS)
-	$(GPU_PYTHON) -m benchmarks.gpu_copy
+	$(GPU_PYTHON) -m pytest -m gpu -o addopts= -q --tb=short --timeout 60 tests/gpu tests/store tests/paged \
+		--ignore tests/store/test_stateful.py $(ARGS); tests=$$?; \
+	$(GPU_PYTHON) -m benchmarks gpu_copy paged_step paged_first_token && exit $$tests
 
 # For a GPU machine with no network.
 PYTHON_VERSION ?= 3.12
 wheels: | $(BIN)/python
-	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version $(PYTHON_VERSION) --dest wheels lmdb xxhash zstandard
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version $(PYTHON_VERSION) --dest wheels lmdb pytest-timeout tqdm xxhash zstandard
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -32,6 +32,12 @@ class IdleDevice(LateDevice):
             return super().empty(nbytes)
         return self.untouched[:nbytes]
 
+    def upload(self, table):
+        if self.counts is None:
+            return super().upload(table)
+        self._enter("upload")
+        return torch.from_numpy(table.copy())
+
     def holds(self, tensor):
         return True
 

@@ -1,4 +1,4 @@
-"""Copy speed by block size and direction on a real device, the cost of gathering pages, and that to a matmul.
+"""Copy speed by block size and direction on a real device, that of an engine's pages, and the cost to a matmul.
 
 With or without a device, it then counts the host's work for each GB moved.
 """
@@ -13,9 +13,10 @@ from tierkv import Error, KVStore, Layout
 from tierkv.gpu import device as cuda
 from tierkv.gpu.cuda import CudaDevice
 from tierkv.gpu.device import Device
-from tierkv.gpu.mover import Mover, Run
+from tierkv.gpu.mover import Job, Mover, Run
 from tierkv.host.arena import HostArena
-from tierkv.paged.pages import LayerPages
+from tierkv.paged.page_mover import BUFFER_BYTES, PageMover
+from tierkv.paged.pages import PageTables, Piece
 from tierkv.sizes import GIB, KIB, MIB, format_size
 
 PLAIN = "one cudaMemcpyAsync"
@@ -71,33 +72,59 @@ def copies(device: Device, nbytes: int, rounds: int) -> None:
 
 
 def pages(device: Device, blocks: int, rounds: int) -> None:
-    """Llama-3.1-8B's pages of 16 tokens, four to a block, in random places of a cache that is twice their size."""
-    page, count = (2, 16, 8, 128), 4 * blocks
-    cache = device.empty(2 * count * 2 * MIB).view(torch.bfloat16).view(32, 2 * count, *page)
-    layers, buffer = LayerPages(list(cache)), device.empty(count * 2 * MIB)
-    table = torch.randperm(2 * count)[:count].view(blocks, 4).to(cache.device)
-    mover, runs = Mover(device, HostArena(buffer.nbytes).tensor), [Run(0, 0, buffer.nbytes)]
+    """Llama-3.1-8B's pages of 16 tokens as vLLM lays them out, four to a block, in random places of a larger cache."""
+    block_bytes, nbytes = 8 * MIB, blocks * 8 * MIB
+    memory = device.empty(2 * nbytes)
+    layers = list(memory.view(torch.bfloat16).view(32, 8 * blocks, 16, 8, 256).transpose(2, 3))
+    host, chosen = HostArena(nbytes).tensor, torch.randperm(8 * blocks)[: 4 * blocks].view(blocks, 4).tolist()
+    pieces = [Piece(0, tuple(p), 0, block_bytes, host.data_ptr() + n * block_bytes) for n, p in enumerate(chosen)]
+    mover, fitting = PageMover(device, host, PageTables([layers]), BUFFER_BYTES), pieces[: BUFFER_BYTES // block_bytes]
 
-    def on_compute(work: Callable[[], object]) -> float:
-        return timed(lambda: (device.compute(work, blocking=False), _until_idle(device, [device.compute_stream()])))
+    def whole(start: Callable[[], list[Job]]) -> Callable[[], float]:
+        def copy() -> None:
+            jobs = start()
+            require(mover.drain(60) and not any(job.failed for job in jobs), "the copies to end well")
 
-    seconds = interleaved(
-        {
-            "gather": lambda: on_compute(lambda: layers.gather(buffer, table)),
-            "scatter": lambda: on_compute(lambda: layers.scatter(buffer, table, None)),
-            "to host": lambda: timed(lambda: (mover.to_host(buffer, runs), require(mover.drain(60), "an end"))),
-        },
-        rounds,
-    )
-    for work in ("gather", "scatter"):
-        report(f"{work} of an engine's pages, GB/s", buffer.nbytes / seconds[work] / 1e9)
-        report(f"{work}'s time / that of the copy to the host", seconds[work] / seconds["to host"])
+        return lambda: timed(copy)
+
+    def gather() -> float:
+        seconds = timed(lambda: (mover.start(False, fitting), _until_idle(device, [device.compute_stream()])))
+        mover.drain(60)
+        return seconds
+
+    trials = {
+        "save": whole(lambda: mover.start(False, pieces)),
+        "load": whole(lambda: mover.start(True, pieces)),
+        "plain save": whole(lambda: [mover.to_host(memory, [Run(0, 0, nbytes)])]),
+        "plain load": whole(lambda: [mover.to_device(memory, [Run(0, 0, nbytes)])]),
+    }
+    seconds = interleaved(trials | {"gather": gather}, rounds)
+    for way in ("save", "load"):
+        report(f"{way} of an engine's pages, GB/s", nbytes / seconds[way] / 1e9)
+        report(f"{way} of an engine's pages / {PLAIN}", seconds[f"plain {way}"] / seconds[way], at_least=0.9)
+    report("the gather that the model waits for, GB/s", len(fitting) * block_bytes / seconds["gather"] / 1e9)
+    if memory.is_cuda:
+        _beside_a_matmul("a load into pages", lambda: mover.start(True, pieces), lambda: mover.drain(60))
     mover.close(60)
+
+
+def _beside_a_matmul(what: str, start: Callable[[], object], finish: Callable[[], object]) -> None:
+    matrix = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+
+    def multiply(beside: bool) -> float:
+        if beside:
+            start()
+        seconds = timed(lambda: ([matrix @ matrix for _ in range(12)], torch.cuda.current_stream().synchronize()))
+        finish()
+        return seconds
+
+    seconds = interleaved({"matmul": lambda: multiply(False), "beside": lambda: multiply(True)}, 9)
+    report(f"matmul beside {what} / alone", seconds["beside"] / seconds["matmul"])
 
 
 def through_the_store() -> None:
     layout = Layout("8B", layers=32, kv_heads=8, head_dim=128, block_tokens=16)
-    tokens, matrix = list(range(8192)), torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+    tokens = list(range(8192))
     kv = torch.randn(layout.groups[0].shape(8192), device="cuda", dtype=torch.bfloat16)
 
     def synced(work: Callable[[], object]) -> float:
@@ -114,17 +141,13 @@ def through_the_store() -> None:
     with KVStore(layout, gpu=2 * GIB, host=2 * GIB) as store:
         store.put(tokens, kv)
 
-        def multiply(reloading: bool) -> float:
+        def send_down() -> None:
+            store.prefetch(tokens, wait=True)
             store.demote(tokens)
             store.flush()
-            if reloading:
-                store.prefetch(tokens)
-            seconds = timed(lambda: ([matrix @ matrix for _ in range(12)], torch.cuda.current_stream().synchronize()))
-            store.prefetch(tokens, wait=True)
-            return seconds
 
-        seconds = interleaved({"matmul": lambda: multiply(False), "beside a reload": lambda: multiply(True)}, 9)
-        report("matmul beside a reload / alone", seconds["beside a reload"] / seconds["matmul"])
+        send_down()
+        _beside_a_matmul("a reload", lambda: store.prefetch(tokens), send_down)
 
 
 def main() -> None:

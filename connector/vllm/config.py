@@ -108,7 +108,8 @@ def lookahead(config: Any) -> int:
 def describe_model(config: Any, vllm_version: str | None = None) -> str:
     """All in the configuration that changes the KV. The weights and the pages' layout are added to it later."""
     parallel = config.parallel_config
-    parts = [*_describe(config.model_config, config), parallel.tensor_parallel_size, parallel.pipeline_parallel_size]
+    ranks = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    parts: list[Any] = [*_describe(config.model_config, config), *ranks]
     if parallel.decode_context_parallel_size > 1:
         parts += ["context", parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size]
     if draft := draft_model(config):

@@ -40,8 +40,8 @@ def page_tensors(name: str, cache: Any, spec: Any) -> Iterator[torch.Tensor]:
             f"and a page should take {page_bytes:,} bytes."
         )
     if len(tensors) == split == 1 and _may_use_its_padding(spec):
-        cells = tensors[0].view(torch.uint8)
-        yield cells.as_strided((len(cells), 1, spec.page_size_bytes), (cells.stride(0), spec.page_size_bytes, 1))
+        cells = tensors[0].view(torch.uint8)  # In rows of one byte, since a block is padded to a row for each token.
+        yield cells.as_strided((len(cells), spec.page_size_bytes, 1), (cells.stride(0), 1, 1))
         return
     for tensor in tensors:
         split_pages = tensor.unflatten(0, (-1, split))

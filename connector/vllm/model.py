@@ -25,7 +25,7 @@ def equal_ranks(config: Any, runner: Any, specs: dict[str, Any]) -> dict[str, in
         if spec.dcp_sharded and context > 1:
             return 1
         if getattr(spec, "tp_replicated", False):
-            return ranks
+            return int(ranks)
         if shards := getattr(spec, "max_tp_shards", None):
             return int(ranks // shards if ranks % shards == 0 else 1)
         return head_copies.get(name, 1) if getattr(spec, "num_kv_heads", 0) == 1 else 1

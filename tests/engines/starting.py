@@ -1,14 +1,9 @@
-"""The fixture and the words that the tests of vLLM's real scheduler share."""
+"""A pytest plugin with the fixture that starts a simulated engine."""
 
-import numpy as np
 import pytest
 
 from tests.engines.simulated_vllm import Engine
 from tests.support.audit import audit_idle
-from tierkv.native import page_copy
-from tierkv.paged import PagedWorker
-
-PROMPT = list(range(100, 300))
 
 
 @pytest.fixture
@@ -36,32 +31,3 @@ def start(tmp_path):
     start_engine.stop = stop
     yield start_engine
     stop()
-
-
-def loaded(engine, tokens=PROMPT, **options):
-    return engine.ask(tokens, **options)["loaded_tokens"]
-
-
-def setting(path, value):
-    def tweak(config):
-        *owners, name = path.split(".")
-        for owner in owners:
-            config = getattr(config, owner)
-        setattr(config, name, value)
-
-    return {"tweak": tweak}
-
-
-def break_copies(monkeypatch, fails):
-    """Fails each copy of which `fails(worker, is_load)` holds. A failed load leaves garbage in its pages."""
-    real, garbage = PagedWorker._copy, bytearray(b"\xee" * 2**20)
-
-    def unreliable(self, is_load, pieces):
-        if not (pieces and fails(self, is_load)):
-            return real(self, is_load, pieces)
-        if is_load:
-            address = np.frombuffer(garbage, np.uint8).ctypes.data
-            page_copy.copy_pages(self._tables.table(True, [piece._replace(address=address) for piece in pieces]))
-        raise RuntimeError("injected")
-
-    monkeypatch.setattr(PagedWorker, "_copy", unreliable)

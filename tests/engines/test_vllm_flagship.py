@@ -6,9 +6,9 @@ import pytest
 import torch
 from vllm.v1.request import RequestStatus
 
+from tests.engines.asking import PROMPT, break_copies, loaded, setting
 from tests.engines.simulated_rank import OLD
 from tests.engines.simulated_vllm import Engine
-from tests.engines.starting import PROMPT, break_copies, loaded, setting
 from tests.support.servers import Tierkv
 from tests.support.waiting import wait_for
 from tierkv.paged import PagedWorker, Report
@@ -101,14 +101,15 @@ def test_windows_are_kept_where_vllms_own_cache_keeps_them(start):
     engine = start(**shape)
     assert [loaded(engine, tokens) for tokens in (PROMPT, fork + [1] * 70, fork + [2] * 70, PROMPT)] == [0, 0, 128, 192]
     other = [token + 500 for token in PROMPT]
-    engine = start(**shape, **setting("cache_config.prefix_cache_retention_interval", 64))
-    assert [loaded(engine, tokens) for tokens in (other, other[:100])] == [0, 64]
+    engine = start(**shape, **setting("cache_config.prefix_cache_retention_interval", 128))
+    assert [loaded(engine, tokens) for tokens in (other, other[:140], other[:100])] == [0, 128, 0]
 
 
 def test_a_pin_of_a_prompts_start_has_its_window(start):
     engine = start(kinds=("full", "window"))
     engine.ask(PROMPT, {"pin": {"tokens": 100}})
-    assert [pin.tokens for pin in wait_for(engine.store.pins)] == [96]
+    wait_for(engine.store.pins)
+    assert [pin.tokens for pin in engine.store.pins()] == [96]
 
 
 def _state_of(channels, page, window):

@@ -13,8 +13,8 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from tests.engines.asking import loaded, setting
 from tests.engines.simulated_rank import make_group
-from tests.engines.starting import loaded, setting
 from tierkv import ConfigError
 from tierkv.connector.vllm.formats import page_tensors
 from tierkv.paged.pages import describe
@@ -93,7 +93,8 @@ def order_of_bytes(page):
 def test_another_value_in_a_cache_spec_gives_a_miss_or_equal_pages(start, kind, field):
     """A field that a new vLLM adds fails here until it is in one of the two tables."""
     changes = {field: (OF_THE_BYTES | OF_THE_USE)[field]}
-    is_shared = key_of(start, kinds=(kind,)) == key_of(start, kinds=(kind,), changes={kind: changes})
+    kinds = ("full:first", kind)
+    is_shared = key_of(start, kinds=kinds) == key_of(start, kinds=kinds, changes={kind: changes})
     assert is_shared == (field in OF_THE_USE)
     if is_shared:
         both = make_group(kind, ["layer"])[1], make_group(kind, ["layer"], **changes)[1]

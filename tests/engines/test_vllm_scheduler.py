@@ -11,8 +11,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
+from tests.engines.asking import PROMPT, break_copies, loaded, setting
 from tests.engines.simulated_vllm import make_config
-from tests.engines.starting import PROMPT, break_copies, loaded, setting
 from tests.planner.traces import replayed_hits
 from tests.support.damage import damage_block
 from tests.support.servers import Tierkv

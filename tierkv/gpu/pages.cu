@@ -5,7 +5,7 @@
 // for another, which lets the tests run this text on a CPU, one thread after the next.
 
 typedef long long i64;
-typedef unsigned int u32;
+typedef unsigned int u32;  // Divides much faster, and holds any offset in a block, which has 1 GiB at most.
 
 struct Header { i64 is_load, word_bytes, pieces_at, piece_count; };
 struct Layer { i64 start, address, page_stride, slice_bytes, run_bytes, axes_at, axis_count; };

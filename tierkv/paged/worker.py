@@ -110,8 +110,8 @@ class PagedWorker:
                 if task.is_load or section.stores:
                     # The copy checks nothing, and a wrong address would end the engine.
                     count, nbytes = tables.page_counts[number], len(pages) * tables.page_bytes[number]
-                    if nbytes >= 2**32 or not all(page is None or 0 <= page < count for page in given):
-                        raise InputError(f"Pages {given} of group {group} are not among its {count}, or exceed 4 GiB.")
+                    if not all(page is None or 0 <= page < count for page in given):
+                        raise InputError(f"Pages {given} of group {group} are not among its {count}.")
                     offset = 0
                     for span in cut(spans, section.offset, nbytes):
                         yield Piece(number, pages, offset, span.nbytes, host + span.offset)
