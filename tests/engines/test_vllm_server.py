@@ -1,14 +1,13 @@
-"""A real `vllm serve` on the CPU, killed and started again."""
+"""A real `vllm serve` 0.32 on the CPU, killed and started again."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-import transformers
 
 from tests.engines.gateway import gateway_client
-from tests.engines.vllm_server import Server, tierkv_flags
+from tests.engines.tiny_models import HIT, Deployment, make_model
+from tests.engines.vllm_server import Server, stats, tierkv_flags
 from tests.support.damage import damage_block
 from tests.support.waiting import wait_for
 from tierkv.daemon import control
@@ -17,18 +16,6 @@ from tierkv.demo.document import handbook
 pytestmark = pytest.mark.timeout(900)
 
 PROMPT = handbook()[:1400] + "\n\nQuestion: How is the station powered?\nAnswer:"
-ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # Starts in half the time.
-
-
-def answer(server, prompt, **options):
-    """The text, each token's log-probability, and the cached tokens."""
-    response = server.complete(prompt, logprobs=0, **options)
-    choice, details = response["choices"][0], response["usage"]["prompt_tokens_details"]
-    return choice["text"], choice["logprobs"]["token_logprobs"], details["cached_tokens"] if details else 0
-
-
-def stats(folder):
-    return control.ask(folder / "replica-0", "stats")
 
 
 def blocks_on_disk(folder, count):
@@ -37,7 +24,7 @@ def blocks_on_disk(folder, count):
 
 
 def check_the_gateway(server, folder):
-    """It shares another test's server, since one takes a minute to start."""
+    """It shares another test's server, since one is slow to start."""
     with gateway_client(server.url) as client:
         hour = {"type": "ephemeral", "ttl": "1h"}
         system = [{"type": "text", "text": text, "cache_control": hour} for text in (PROMPT[:400], PROMPT[400:700])]
@@ -64,24 +51,27 @@ def check_the_gateway(server, folder):
         assert stranger["usage"]["prompt_cache_hit_tokens"] == 0
 
 
-def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_path):
+def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_path, launchers):
     folder = tmp_path / "cache"
     flags = tierkv_flags(folder, host="256MiB", block_tokens=32)
     with Server(tmp_path, *flags) as server:
-        cold = answer(server, PROMPT)
-        own_hit = answer(server, PROMPT)
+        cold = server.answer(PROMPT)
+        own_hit = server.answer(PROMPT)
         assert (cold[2], own_hit[2] > 300, server.metric("external_prefix_cache_hits_total")) == (0, True, 0)
         blocks_on_disk(folder, own_hit[2] // 32)
+        server.sleep_and_wake()  # This server is as installed, so its linear layers have given up their weights.
+        assert server.answer(PROMPT) == cold
+        assert "this engine now shares no blocks" in server.log.read_text()
 
-    with Server(tmp_path, *flags, environment=ONE_PROCESS) as server:
-        assert answer(server, PROMPT) == own_hit
+    with Server(tmp_path, *flags, launcher=launchers[0]) as server:
+        assert server.answer(PROMPT) == own_hit
         assert stats(folder)["tiers"]["disk"]["hit_tokens"] == own_hit[2]
         assert server.metric("external_prefix_cache_hits_total") == own_hit[2]
-        wait_for(lambda: server.metric("tierkv_disk_hit_tokens_total") == own_hit[2])
-        assert answer(server, PROMPT, cache_salt="stranger")[2] == 0
+        server.wait_for_metric("tierkv_disk_hit_tokens_total", own_hit[2])
+        assert server.answer(PROMPT, cache_salt="stranger")[2] == 0
 
     damage_block(folder / "replica-0", end=192)
-    with Server(tmp_path, *flags, pages=24, context=512, environment=ONE_PROCESS) as server:
+    with Server(tmp_path, *flags, pages=24, context=512, launcher=launchers[1]) as server:
         response = server.complete(PROMPT, kv_transfer_params={"tierkv": {}})
         assert response["choices"][0]["text"] == own_hit[0]
         assert (response["kv_transfer_params"]["tierkv"]["loaded_tokens"], stats(folder)["damaged_blocks"]) == (160, 1)
@@ -92,7 +82,7 @@ def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_pat
         prompts = [f"The password is {secret}.\n" * 14 + "The password is" for secret in secrets]
         with ThreadPoolExecutor(16) as clients:
             for _ in range(2):
-                texts = list(clients.map(lambda prompt: answer(server, prompt, max_tokens=48)[0], prompts))
+                texts = list(clients.map(lambda prompt: server.answer(prompt, max_tokens=48)[0], prompts))
                 assert [text.count(secret) >= 4 for text, secret in zip(texts, secrets, strict=True)] == [True] * 16
         assert server.metric("num_preemptions_total") > 0
         wait_for(lambda: stats(folder)["leases"] == 0)
@@ -100,37 +90,19 @@ def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_pat
         check_the_gateway(server, folder)
 
 
-TINY = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "head_dim": 64}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1, "max_position_embeddings": 1024}
+# In eager mode vLLM 0.32 skips its warm-up on a CPU, and its pipeline stages crash without that.
+TRACED = ["--compilation-config", '{"mode": 2, "backend": "eager"}']
 
 
 @pytest.mark.parametrize(
-    ("architecture", "shape", "flags"),
+    ("architecture", "flags"),
     [
-        ("gemma3_text", {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"] * 2}, []),
-        ("llama", {}, ["--tensor-parallel-size", 2]),
-        ("llama", {}, ["--pipeline-parallel-size", 2]),
+        ("gemma3_text", []),
+        ("llama", ["--tensor-parallel-size", 2]),
+        ("llama", ["--pipeline-parallel-size", 2, *TRACED]),
     ],
     ids=["sliding window", "tensor parallel", "pipeline parallel"],
 )
-def test_a_tiny_model_gives_the_same_logprobs_as_from_vllms_own_cache(tmp_path, architecture, shape, flags):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **TINY | shape)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
-    prompt = torch.randint(5, 500, [300]).tolist()
-    flags = [
-        *flags,
-        "--skip-tokenizer-init",
-        "--return-tokens-as-token-ids",
-        *tierkv_flags(tmp_path / "cache", host=0, block_tokens=32),
-    ]
-    environment = ONE_PROCESS | {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
-    with Server(tmp_path, *flags, model=tmp_path / "model", context=512, environment=environment) as server:
-        answer(server, prompt)
-        own_hit = answer(server, prompt)
-        control.ask(tmp_path / "cache/replica-0", "flush")
-        server.forget_own_cache()
-        for _ in range(8):  # Overwrites the pages, which a reset leaves as they were.
-            answer(server, torch.randint(5, 500, [300]).tolist(), max_tokens=1)
-        assert answer(server, prompt) == own_hit
-        assert stats(tmp_path / "cache")["tiers"]["disk"]["hit_tokens"] == own_hit[2] == 288
+def test_a_tiny_model_gives_the_same_logprobs_as_from_vllms_own_cache(tmp_path, launchers, architecture, flags):
+    hit, _ = Deployment(tmp_path, make_model(architecture), *flags).compare_across_a_restart(launchers)
+    assert hit == HIT

@@ -12,6 +12,12 @@ import time
 import urllib.request
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tests.support.waiting import wait_for
+from tierkv.daemon import control
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENVIRONMENT = {
@@ -20,19 +26,39 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
+    "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache, /sleep and /collective_rpc.
+}
+_FORKED = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs in the engine's process.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # With any value, replicas may share a NUMA node. Only 0 goes with nobind.
+    "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork.
 }
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def tierkv_flags(folder, **settings):
-    config = {
+class Answer(NamedTuple):
+    text: str
+    logprobs: list[float]
+    cached_tokens: int
+
+
+def tierkv_config(folder, **settings):
+    return {
         "kv_connector": "TierKVConnector",
         "kv_connector_module_path": "tierkv.connector.vllm",
         "kv_role": "kv_both",
+        "kv_connector_extra_config": {"path": str(folder), **settings},
     }
-    config["kv_connector_extra_config"] = {"path": str(folder), **settings}
-    return ["--kv-transfer-config", json.dumps(config)]
+
+
+def tierkv_flags(folder, **settings):
+    return ["--kv-transfer-config", json.dumps(tierkv_config(folder, **settings))]
+
+
+def stats(folder, replica=0):
+    return control.ask(folder / f"replica-{replica}", "stats")
 
 
 def dtype():
@@ -49,30 +75,67 @@ def _name_the_package(scratch):
     return str(scratch)
 
 
+def _variables(scratch):
+    path = os.pathsep.join([_name_the_package(scratch), str(Path(__file__).parents[2])])
+    return os.environ | _ENVIRONMENT | {"PYTHONPATH": path}
+
+
+def _is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Launcher:
+    """Forks servers from vllm_launcher.py, which spares each of their processes the import of vLLM."""
+
+    def __init__(self, scratch, hash_seed):
+        self._log = scratch / "launcher.log"
+        variables = _variables(scratch) | _FORKED | {"VLLM_CACHE_ROOT": str(scratch), "PYTHONHASHSEED": str(hash_seed)}
+        command, pipe = [sys.executable, "-m", "tests.engines.vllm_launcher"], subprocess.PIPE
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=variables, text=True)
+
+    def start(self, arguments, log):
+        log.touch()
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps({"arguments": arguments, "log": str(log)}), file=self._process.stdin, flush=True)
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"vLLM could not be imported:\n{self._log.read_text()[-6000:]}")
+        return psutil.Process(int(answer))
+
+    def close(self):
+        with self._process:
+            self._process.kill()
+
+
 class Server:
-    def __init__(self, scratch, *flags, model=MODEL, pages=64, context=1024, environment=None):
+    """Without a `launcher` it is the installed command, with nothing changed, and `environment` is added to ours."""
+
+    def __init__(self, scratch, *flags, model=MODEL, pages=64, context=1024, environment=None, launcher=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.model, self.log = f"http://127.0.0.1:{port}", str(model), scratch / f"server-{port}.log"
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", port]
-        command += ["--dtype", dtype(), "--block-size", 32, "--max-model-len", context]
-        # In eager mode vLLM skips its warm-up on a CPU, and its pipeline stages crash without that.
-        traced = ["--compilation-config", '{"mode": 2, "backend": "eager"}']
-        command += traced if "--pipeline-parallel-size" in flags else ["--enforce-eager"]
-        command += ["--kv-cache-memory-bytes", 2**31, "--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
-        command += ["--enable-prompt-tokens-details", *flags]
-        path = os.pathsep.join([_name_the_package(scratch), str(Path(__file__).parents[2])])
-        variables = os.environ | _ENVIRONMENT | {"PYTHONPATH": path} | (environment or {})
-        with self.log.open("w") as log:
-            self._process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=subprocess.STDOUT, env=variables, start_new_session=True
-            )
-        deadline = time.monotonic() + 300
+        arguments = ["serve", model, "--host", "127.0.0.1", "--port", port]
+        arguments += ["--dtype", dtype(), "--block-size", 32, "--max-model-len", context]
+        arguments += [] if "--compilation-config" in flags else ["--enforce-eager"]
+        arguments += ["--kv-cache-memory-bytes", 2**31, "--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
+        arguments = list(map(str, [*arguments, "--enable-prompt-tokens-details", *flags]))
+        if launcher:
+            self._process = launcher.start(arguments, self.log)
+        else:
+            command, variables = Path(sys.executable).with_name("vllm"), _variables(scratch) | (environment or {})
+            with self.log.open("w") as log:
+                self._process = psutil.Popen(
+                    [command, *arguments], stdout=log, stderr=log, env=variables, start_new_session=True
+                )
+        self._killed, deadline = False, time.monotonic() + 300
         while not self._is_up():
-            if self._process.poll() is not None or time.monotonic() > deadline:
+            if not _is_running(self._process) or time.monotonic() > deadline:
                 self.kill()
-                raise RuntimeError(f"vllm serve did not start:\n{self.log.read_text()[-6000:]}")
-            time.sleep(0.2)
+                raise RuntimeError(f"vllm serve did not start:\n{self.log.read_text()[-12000:]}")
+            time.sleep(0.1)
 
     def _is_up(self):
         try:
@@ -81,18 +144,40 @@ class Server:
             return False
         return True
 
-    def open(self, route, body=None):
+    def open(self, route, body=None, headers=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"} | (headers or {}))
         return _OPENER.open(request, timeout=300)
 
-    def complete(self, prompt, max_tokens=12, **options):
+    def complete(self, prompt, max_tokens=12, replica=None, **options):
         body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-        with self.open("/v1/completions", body | options) as response:
+        headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        with self.open("/v1/completions", body | options, headers) as response:
             return json.load(response)
+
+    def answer(self, prompt, **options):
+        response = self.complete(prompt, logprobs=0, **options)
+        choice, details = response["choices"][0], response["usage"]["prompt_tokens_details"]
+        return Answer(choice["text"], choice["logprobs"]["token_logprobs"], details["cached_tokens"] if details else 0)
+
+    def ask_workers(self, method, *arguments):
+        """Each rank's answer from a method of vllm_probe.py."""
+        with self.open("/collective_rpc", {"method": method, "args": arguments}) as response:
+            return json.load(response)["results"]
 
     def forget_own_cache(self):
         self.open("/reset_prefix_cache", {}).close()
+
+    def sleep_and_wake(self):
+        """On a CPU no memory is given up, but the scheduler pauses and clears its caches, a connector's too."""
+        for route in ("/sleep", "/wake_up"):
+            self.open(route, {}).close()
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.open("/pause?clear_cache=true", {}).close()
+        yield
+        self.open("/resume", {}).close()
 
     def metric(self, name, label=""):
         with self.open("/metrics") as response:
@@ -101,13 +186,24 @@ class Server:
             raise LookupError(f"there is no metric vllm:{name}")
         return sum(float(value) for labels, value in lines if label in labels)
 
+    def wait_for_metric(self, name, value, label=""):
+        """Statistics may reach the front end after the answer."""
+        wait_for(lambda: self.metric(name, label) == value)
+
     def send_signal(self, number):
         os.killpg(self._process.pid, number)
 
     def kill(self):
-        if self._process.returncode != -signal.SIGKILL:
-            with contextlib.suppress(ProcessLookupError):
-                self.send_signal(signal.SIGKILL)
+        """Returns once all its processes have ended, and so have let go of the cache's folder."""
+        if self._killed:
+            return
+        self._killed, processes = True, [self._process]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes += self._process.children(recursive=True)
+        with contextlib.suppress(ProcessLookupError):
+            self.send_signal(signal.SIGKILL)
+        while any(map(_is_running, processes)):
+            time.sleep(0.02)
         self._process.wait()
 
     def __enter__(self):
