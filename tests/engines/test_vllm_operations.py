@@ -1,5 +1,7 @@
 """vLLM 0.35 as it is run in a fleet: under MultiConnector, and put to sleep."""
 
+import tempfile
+
 import pytest
 
 from tests.engines.tiny_models import HIT, PROMPT, Deployment, make_model
@@ -11,30 +13,30 @@ pytestmark = pytest.mark.timeout(900)
 ADVICE = 'set "kv_load_failure_policy": "recompute"'
 
 
-def beside_another(connector, **outer):
-    """The other comes first, as NIXL does on a decoder. As a producer it never has a hit."""
-    other = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": {"cpu_bytes_to_use": 2**24}}
-    children = {"connectors": [other, connector]}
+def beside_another(deployment, **outer):
+    """The other comes first, as NIXL does on a decoder. It saves to a new folder each time, and so never hits."""
+    settings = {"shared_storage_path": tempfile.mkdtemp(dir=deployment.folder.parent)}
+    other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": settings}
+    children = {"connectors": [other, deployment.connector]}
     return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children, **outer}
 
 
 def test_under_multiconnector_it_hits_reports_and_recomputes_a_damaged_block(tmp_path, launchers):
     deployment = Deployment(tmp_path, make_model("qwen3"))
-    with deployment.serve(launchers[0], beside_another(deployment.connector)) as server:
+    with deployment.serve(launchers[0], beside_another(deployment)) as server:
         assert server.log.read_text().count(ADVICE) == 1
         server.answer(PROMPT)
         own_hit = server.answer(PROMPT)
         deployment.flush()
 
-    recomputing = beside_another(deployment.connector, kv_load_failure_policy="recompute")
-    with deployment.serve(launchers[1], recomputing) as server:
+    with deployment.serve(launchers[1], beside_another(deployment, kv_load_failure_policy="recompute")) as server:
         assert server.answer(PROMPT) == own_hit
         assert deployment.tier("disk")["hit_tokens"] == own_hit.cached_tokens == HIT
         server.wait_for_metric("tierkv_disk_hit_tokens_total", HIT)
         assert ADVICE not in server.log.read_text()
 
     damage_block(deployment.folder / "replica-0", end=192)
-    with deployment.serve(launchers[0], recomputing) as server:
+    with deployment.serve(launchers[0], beside_another(deployment, kv_load_failure_policy="recompute")) as server:
         response = server.complete(PROMPT, logprobs=0, kv_transfer_params={"tierkv": {}})
         assert response["kv_transfer_params"]["tierkv"]["loaded_tokens"] == 160
         # Another split of the prompt may round differently, and a random model's later choices follow any change.

@@ -64,11 +64,22 @@ def _stand_in_for_a_cpu_build():
     CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
 
 
+def _override_kernels_early():
+    """A worker of 0.32 searches every module for Triton's kernels, and crashes if numba is among them by then."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    importlib.import_module(_IMPORTED_ONCE[0])
+    CpuPlatform.register_triton_kernel_overrides()
+    CpuPlatform.register_triton_kernel_overrides = staticmethod(lambda: None)
+
+
 def _prepare():
     sys.meta_path.append(_OlderKernels)
     import vllm
 
-    if not vllm.__version__.startswith("0.32."):
+    if vllm.__version__.startswith("0.32."):
+        _override_kernels_early()
+    else:
         _stand_in_for_a_cpu_build()
     for name in _IMPORTED_ONCE:
         importlib.import_module(name)
