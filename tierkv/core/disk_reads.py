@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -82,20 +83,27 @@ class DiskReader:
         # While some threads decode, the others keep the device busy with the blocks that come next.
         self._threads = max(threads, min(_READS_A_THREAD * threads, _MOST_READS))
         self.workers, self._slots = Workers("read", self._threads), Slots(self._threads)
+        # The twin in Python needs a few blocks of memory to decode, so only a thread for each core has that at once.
+        self._decoders: queue.LifoQueue[Bench] = queue.LifoQueue()
+        for _ in range(threads):
+            self._decoders.put(Bench())
 
     def start(self, moves: list[Move], delivery: Delivery) -> None:
-        """Called with the lock held."""
+        """Takes each move off the list once it is sure to be ended. Called with the lock held."""
         arena, page_bytes = self._core.arena.tensor.data_ptr(), self._placement.tiers.page_bytes
-        for rows in _batches(map(self._row, moves)):
+        for rows in _batches([self._row(move) for move in moves]):
             pages = (pages_target(arena, row.spans, page_bytes) for row in rows)
             table = [(row.key, row.nbytes, next(pages), delivery.targets.get(row.move.block)) for row in rows]
-            job = _Job(rows, Batch(table, delivery.gate), delivery)
-            self._jobs[job] = None
-            if self._all_are_stuck():
-                self._call_off(job)
-                continue
-            for _ in range(min(self._threads, len(rows))):
-                self.workers.submit(partial(self._work, job))
+            job, count, queued = _Job(rows, Batch(table, delivery.gate), delivery), len(rows), False
+            try:
+                del moves[:count]
+                self._jobs[job] = None
+                for _ in range(0 if self._all_are_stuck() else min(self._threads, count)):
+                    self.workers.submit(partial(self._work, job))
+                    queued = True
+            finally:
+                if not queued:
+                    self._call_off(job)
 
     def _row(self, move: Move) -> _Row:
         (block, disk, target), index = move, self._placement.index
@@ -125,17 +133,18 @@ class DiskReader:
         largest = max(row.nbytes for row in job.rows) + HEADER_BYTES + seals.record_extra
         scratch = self._slots(bench.number, where.room_for(min(largest, where.largest)))
         for number, length in job.batch.read(where, scratch, compiled_decoding=not seals.keyring):
-            _, key, nbytes, _, spans = job.rows[number]
+            (_, key, nbytes, _, spans), decoder = job.rows[number], self._decoders.get()
             try:
                 record = seals.open_record(key, scratch[HEADER:][: require_sound(length, "a piece")])
-                with (
-                    self._core.arena.writing(spans) if spans else contextlib.nullcontext(bench.scratch(nbytes)) as block
-                ):
-                    unpack_record(bench.codec, key, record, block)
+                room = self._core.arena.writing(spans) if spans else contextlib.nullcontext(decoder.scratch(nbytes))
+                with room as block:
+                    unpack_record(decoder.codec, key, record, block)
                 job.batch.deliver(number, block)
             except BaseException as error:
                 job.batch.status[number] = FAILED
                 _log.warning("The record of block %s is dropped: %s", key.hex(), error)
+            finally:
+                self._decoders.put(decoder)
 
     def _end_rows(self, job: _Job) -> None:
         placement, status, before = self._placement, job.batch.status.tolist(), job.open

@@ -104,8 +104,12 @@ class Load:
                 targets[piece.block] = target
             return bool(target)
 
-        if (reads := loading.begin_reads(window_bytes, is_direct if self._gate else None)) and core.disk:
-            core.disk.reader.start(reads, Delivery(targets, self._gate or Gate(), loading.end_direct))
+        try:
+            if (reads := loading.begin_reads(window_bytes, is_direct if self._gate else None)) and core.disk:
+                core.disk.reader.start(reads, Delivery(targets, self._gate or Gate(), loading.end_direct))
+        except BaseException:
+            loading.cancel_unstarted()
+            raise
         lifts = loading.begin_lifts(window_bytes) if may_lift or not core.gpu else []
         if core.gpu:
             core.gpu.start_copies(lifts)
@@ -158,6 +162,8 @@ class Load:
         return by_tier
 
     def close(self) -> None:
+        if self._gate:  # `run` was interrupted even as it ended.
+            self._gate.shut()
         with self._core.lock:
             self.stop()
             if self._loading:

@@ -66,7 +66,7 @@ class Part:
 def _first_target(cut: Cut) -> tuple[Target | None, int, int]:
     """That of the first block, the bytes from there to the next, and the count of blocks."""
     tensor, axis, start, size = cut
-    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and tensor.ndim) or start:
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu and tensor.ndim) or tensor.is_neg() or start:
         return None, 0, 0
     shape, strides = tensor.shape, tensor.stride()
     run, offsets = strided_runs((*shape[:axis], size, *shape[axis + 1 :]), strides, tensor.itemsize, LINE)

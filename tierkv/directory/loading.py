@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tierkv.directory.matching import Piece, Placed
 from tierkv.directory.placement import NoRoom, Placement
+from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.tier import DISK, GPU, HOST, Move, Tier
 
 
@@ -48,6 +49,9 @@ class Loading:
         self._absent: dict[int, int] = {}  # The bytes that each tier lacks, from when it is first asked for room.
         self.impatient = False  # Skips a tier that has no room right now.
         self._taken = 0
+        # What must be undone if an exception, such as Ctrl-C, comes before the reads are with the workers.
+        self._unstarted: list[Move] = []
+        self._admitting = NO_BLOCK
         for piece in pieces:
             placement.hold(piece.block)
             self._index.low[piece.block] = 0
@@ -98,14 +102,15 @@ class Loading:
         """Leases the next blocks in memory, and returns the disk reads that this takes.
 
         The read of a piece that `is_direct` also fills the caller's tensor, so it needs no room unless it is to stay.
-        `end_direct` must follow the end of its move.
+        `end_direct` must follow the end of its move. The caller takes each read off the list as it starts it.
         """
-        moves, disk = [], self._tiers.disk
+        moves, disk = self._unstarted, self._tiers.disk
         while self._waiting and self._window_bytes < window_bytes:
             piece, direct = self._waiting[0], False
             block, where = piece.block, self._index.where[piece.block] & self._visible
             tier = self._tiers.fastest[where] or next((t for t in self._tiers.host_side if block in t.filling), None)
             if not tier:
+                self._admitting = block
                 direct = bool(where & DISK and is_direct and not self._to_gpu and is_direct(piece))
                 room = (
                     self._admit(piece, self._staying if direct else self._read_targets, window_bytes)
@@ -116,16 +121,25 @@ class Loading:
                     room = disk
                 if room is None or (room is NoRoom.AT_ALL and not self._may_pass(piece)):
                     self._waiting.clear()
+                if isinstance(room, Tier):
+                    moves += [self._placement.begin(block, disk, None if room is disk else room)]
+                self._admitting = NO_BLOCK
                 if not isinstance(room, Tier):
                     break
                 tier = room
-                moves.append(self._placement.begin(block, disk, None if tier is disk else tier))
             self._placement.lease(tier, block)
             self._window.append(leased := Leased(self._waiting.popleft(), tier))
             self._window_bytes += self._nbytes(piece)
             if direct:
                 self._direct[block] = leased
         return moves
+
+    def cancel_unstarted(self) -> None:
+        """Must come under the same hold of the lock as `begin_reads`, while no one else can have taken that room."""
+        half_begun = [Move(self._admitting, None, t) for t in self._tiers.host_side if self._admitting in t.filling]
+        for move in (*self._unstarted, *half_begun):
+            self._placement.cancel(move)
+        self._unstarted, self._admitting = [], NO_BLOCK
 
     def end_direct(self, block: int, delivered: bool) -> None:
         if leased := self._direct.pop(block, None):

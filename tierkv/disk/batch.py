@@ -57,8 +57,11 @@ def _shut(gate: Numbers) -> None:
 
 @inner
 def _enter(gate: Numbers, targets: Numbers) -> bool:
-    """Whether there is a caller's tensor that may be written until `_leave`."""
-    return signed(add((signed(gate.ctypes.data), 1))) < _SHUT and signed(targets[1, 1]) > 0
+    """Whether there is a caller's tensor that may be written. If so, `_leave` must follow."""
+    enters = signed(add((signed(gate.ctypes.data), 1))) < _SHUT and signed(targets[1, 1]) > 0
+    if not enters:
+        _leave(gate)
+    return enters
 
 
 @inner
@@ -144,7 +147,8 @@ def _read_rows(table: Any, where: Any, pages: Bytes, hasher: Hasher, vector: boo
         delivers = _enter(gate, targets[row])
         chosen = targets[row, 0 if targets[row, 0, 1] else 1 : 2 if delivers else 1]
         done = _decode(pages, length, sizes[row], chosen, memory, vector)
-        _leave(gate)
+        if delivers:
+            _leave(gate)
         if not done:
             return row, GARBLED
         add((signed(status.ctypes.data) + 8 * row, DELIVERED if delivers else READ))
@@ -156,7 +160,7 @@ def _deliver(gate: Numbers, targets: Numbers, block: Bytes) -> bool:
     delivers = _enter(gate, targets)
     if delivers:
         scatter(targets[1:], 0, block)
-    _leave(gate)
+        _leave(gate)
     return delivers
 
 

@@ -63,7 +63,7 @@ class Bench:
 class Workers:
     """Daemon threads, unlike the standard pool's: one that is stuck on a dead disk must not stop the process exiting.
 
-    Each job holds a lease on a block's room in memory, and that bounds the queue.
+    Each job holds leases on its blocks, and the windows of loads and writes bound those, and so the queue.
     """
 
     def __init__(self, name: str, count: int) -> None:

@@ -4,8 +4,11 @@ No index is checked in them, so each must itself distrust what it reads from a f
 """
 
 import contextlib
+import functools
 import logging
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -38,6 +41,19 @@ def has_features(*names: str) -> bool:
     return {f"+{name}" for name in names} <= set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
 
+@functools.cache
+def _stamp(folder: Path) -> str:
+    files = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
+    return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
+
+
+def _stamped(function: _Function) -> _Function:
+    """numba's cache notices a change only in a loop's own file. So the name tells of the loops that it may call."""
+    name = function.__qualname__.partition("__")[0]
+    function.__qualname__ = f"{name}__{_stamp(Path(function.__code__.co_filename).parent)}"
+    return function
+
+
 def compiled(function: _Function) -> _Function:
     """For Python to call. It is compiled at its first call, and runs without the GIL.
 
@@ -45,14 +61,18 @@ def compiled(function: _Function) -> _Function:
     """
     ways = [numba.njit(**_OPTIONS)(function)]
     with contextlib.suppress(RuntimeError):
-        ways.append(numba.njit(cache=True, **_OPTIONS)(function))
+        ways.append(numba.njit(cache=True, **_OPTIONS)(_stamped(function)))
 
     def call(*arguments: Any) -> Any:
         if _is_disabled():
             raise ConfigError("NUMBA_DISABLE_JIT is set, and tierkv needs numba's compiler for this. Unset it.")
+        way = ways[-1]
+        known = len(way.overloads)
         try:
-            return ways[-1](*arguments)
-        except Exception:  # The loops themselves raise nothing.
+            return way(*arguments)
+        except Exception:
+            if len(way.overloads) == known and tuple(map(numba.typeof, arguments)) in way.overloads:
+                raise  # It was compiled already, and the loops raise nothing. So this is a signal handler's.
             del ways[1:]
             return ways[0](*arguments)
 
@@ -72,7 +92,7 @@ def try_compiling(decorator: Callable[..., Any], signature: str, function: Calla
     """For a loop that has a slower twin: `function` through `numba.njit` or `numba.cfunc` now, or else None."""
     for cache in () if _is_disabled() else (True, False):
         try:
-            return decorator(signature, cache=cache)(function)
+            return decorator(signature, cache=cache)(_stamped(function))
         except Exception as error:
             if not cache:
                 _log.warning("numba cannot compile %s, so slower code is used: %s", function.__name__, error)

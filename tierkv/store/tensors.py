@@ -17,6 +17,8 @@ from tierkv.native.memory import LINE
 def _check(tensor: object, group: Group, name: str, tokens: range) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise InputError(f"{name} must be a dense torch tensor with data, not a {type(tensor).__name__}.")
+    if tensor.is_neg() or (type(tensor) is torch.Tensor and tensor.numel() and not tensor.untyped_storage().data_ptr()):
+        raise InputError(f"{name} does not have its values in memory: it is a negated view, or its storage was freed.")
     if tensor.dtype != getattr(torch, group.dtype_name):
         raise InputError(f"{name} has dtype {tensor.dtype}, but the layout says torch.{group.dtype_name}.")
     axis = group.token_axis
