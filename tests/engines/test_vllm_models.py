@@ -39,7 +39,9 @@ def test_qwen3_next_resumes_from_one_stored_state(tmp_path, launchers, flags):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data.fill_(-5)  # A state would otherwise fade in a few tokens, and a wrong one go unseen.
-    hit, stored_bytes = Deployment(tmp_path, model, "--enable-prefix-caching", *flags).compare_across_a_restart(launchers)
+    hit, stored_bytes = Deployment(tmp_path, model, "--enable-prefix-caching", *flags).compare_across_a_restart(
+        launchers
+    )
     state_bytes = 2 * HEAD_WIDTH**2 * 4 + 3 * 6 * HEAD_WIDTH * ITEM_BYTES  # Two heads' matrices, and three inputs.
     assert stored_bytes == pytest.approx(hit * HEAD_BYTES + 3 * state_bytes, rel=0.05)
 
