@@ -7,7 +7,7 @@ import pytest
 
 from tests.engines.gateway import gateway_client
 from tests.engines.tiny_models import HIT, Deployment, make_model
-from tests.engines.vllm_server import Server, stats, tierkv_flags
+from tests.engines.vllm_server import ONE_THREAD, Server, stats, tierkv_flags
 from tests.support.damage import damage_block
 from tests.support.waiting import wait_for
 from tierkv.daemon import control
@@ -54,7 +54,7 @@ def check_the_gateway(server, folder):
 def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_path, launchers):
     folder = tmp_path / "cache"
     flags = tierkv_flags(folder, host="256MiB", block_tokens=32)
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *flags, environment=ONE_THREAD) as server:
         cold = server.answer(PROMPT)
         own_hit = server.answer(PROMPT)
         assert (cold[2], own_hit[2] > 300, server.metric("external_prefix_cache_hits_total")) == (0, True, 0)

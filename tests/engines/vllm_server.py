@@ -28,12 +28,12 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache, /sleep and /collective_rpc.
 }
-_FORKED = {
+# OpenMP's threads do not survive a fork. Their number changes the order of sums, and so the log-probabilities.
+ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+_FORKED = ONE_THREAD | {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs in the engine's process.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # With any value, replicas may share a NUMA node. Only 0 goes with nobind.
-    "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork.
 }
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
