@@ -56,6 +56,8 @@ class SchedulerSide:
         self._groups, self._manager, self._identity = page_groups(config, cache_config), manager, Identity()
         self._first, self._partly = min(self._groups), recomputes_partly(cache_config, self._groups)
         self._ranks, self._lookahead, self._speculates = len(hellos), lookahead(config), bool(config.speculative_config)
+        # Before 0.35, a page from vLLM's own cache may end with what the drafter made of another next token.
+        self._doubts_own_hits = self._lookahead and not hasattr(config, "num_hash_lookahead_tokens")
         self.loads_blocks = bool(config.kv_transfer_config.is_kv_consumer)
         self._stores_blocks = bool(config.kv_transfer_config.is_kv_producer)
         model, weights = config.model_config, self._identity.weights(config, options.fingerprint)
@@ -130,6 +132,7 @@ class SchedulerSide:
             self._needs_keys = True  # Only now, since new weights may come at any time before the first request.
             return None
         tracked = self._track(request)
+        tracked.have = have
         # A request whose load failed has given up its pages but not its place ahead of other loads. If their pages
         # were what it lacked, vLLM would wait for ever. So it lets them by at every other step. Nor does it
         # load again, since the pages that vLLM reserved for its first load would count against a second.
@@ -144,7 +147,7 @@ class SchedulerSide:
         if not self.cache.ready(tracked.request, have):
             return None
         hit = self.cache.lookup(tracked.request, have)
-        tracked.have, tracked.by_tier = have, hit.by_tier
+        tracked.by_tier = hit.by_tier
         return hit.tokens
 
     def origins(self, request: Any) -> dict[str, int]:
@@ -198,7 +201,8 @@ class SchedulerSide:
             ours._points = {point for point in points if point}
             states = [(group, page, end // self._groups[group].page_tokens - 1) for group, page, end in offers]
             blocks = self._manager.get_blocks(request.request_id).blocks
-            self.cache.save(ours, page_tables(self._groups, blocks, states), computed)
+            trusted = tracked.have if self._doubts_own_hits else 0
+            self.cache.save(ours, page_tables(self._groups, blocks, states, trusted), computed)
         if wish and not tracked.pin_id and computed >= request.num_prompt_tokens - self._lookahead:
             tokens = ours.tokens[: ours._prompt_tokens - ours._left_over][: wish.tokens]
             if not self.cache.has_news(ours, len(tokens)):

@@ -76,6 +76,14 @@ def test_a_block_is_a_miss_if_a_token_that_its_drafter_read_is_another(start, lo
     assert [loaded(engine, PROMPT[:length]) for length in (192 + lookahead, 191 + lookahead, 1)] == [192, 160, 0]
 
 
+def test_a_drafters_pages_from_vllms_own_cache_are_stored_only_if_its_hashes_look_ahead(start):
+    engine = start(lookahead=1)
+    loaded(engine, wishes={"skip": True})
+    engine.add(PROMPT)
+    engine.drain()
+    assert loaded(engine) == (0 if OLD else 192)
+
+
 def test_saves_that_vllm_never_asks_for_are_given_up(start, monkeypatch):
     engine = start(lookahead=1)
     with monkeypatch.context() as patch:

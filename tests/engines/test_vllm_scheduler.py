@@ -12,6 +12,7 @@ from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from vllm.v1.request import RequestStatus
 
 from tests.engines.asking import PROMPT, break_copies, loaded, setting
+from tests.engines.simulated_rank import OLD
 from tests.engines.simulated_vllm import make_config
 from tests.planner.traces import replayed_hits
 from tests.support.damage import damage_block
@@ -43,8 +44,10 @@ HYBRIDS = [("full", "window"), ("window",), ("full", "state"), ("mla", "chunked"
 )
 def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monkeypatch, kinds, tp, pp, more, overlap):
     choose = random.Random(f"{kinds} {tp} {pp} {overlap}")
-    break_copies(monkeypatch, lambda *_: choose.random() < 0.04 / (tp * pp))
+    break_copies(monkeypatch, lambda *_: choose.random() < 0.1 / (tp * pp))
     documents = [[choose.randrange(5, 999) for _ in range(choose.randrange(64, 280))] for _ in range(5)]
+    if OLD and "lookahead" in more:  # That vLLM's own cache gives a drafter stale pages.
+        more = more | setting("cache_config.enable_prefix_caching", False)
     hits = preemptions = aborted_loads = errors = 0
     for life in range(2):
         pages = 44 if kinds[1:] else 20 if kinds == ("window",) else 30 // more.get("dcp", 1)
