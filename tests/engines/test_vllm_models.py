@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from tests.engines.tiny_models import HEAD_WIDTH, HIT, LAYERS, PROMPT, Deployment, make_model, random_prompt
-from tests.engines.vllm_server import dtype, stats
+from tests.engines.tiny_models import HEAD_WIDTH, HIT, ITEM_BYTES, LAYERS, PROMPT, Deployment, make_model, random_prompt
+from tests.engines.vllm_server import stats
 
 pytestmark = pytest.mark.timeout(900)
 
-ITEM_BYTES = getattr(torch, dtype()).itemsize
 HEAD_BYTES = 2 * HEAD_WIDTH * ITEM_BYTES  # A token's key and value in one layer.
 TWO_RANKS = ("--tensor-parallel-size", 2)
 
@@ -39,9 +38,8 @@ def test_qwen3_next_resumes_from_one_stored_state(tmp_path, launchers, flags):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data.fill_(-5)  # A state would otherwise fade in a few tokens, and a wrong one go unseen.
-    hit, stored_bytes = Deployment(tmp_path, model, "--enable-prefix-caching", *flags).compare_across_a_restart(
-        launchers
-    )
+    deployment = Deployment(tmp_path, model, "--enable-prefix-caching", "--mamba-ssm-cache-dtype", "float32", *flags)
+    hit, stored_bytes = deployment.compare_across_a_restart(launchers)
     state_bytes = 2 * HEAD_WIDTH**2 * 4 + 3 * 6 * HEAD_WIDTH * ITEM_BYTES  # Two heads' matrices, and three inputs.
     assert stored_bytes == pytest.approx(hit * HEAD_BYTES + 3 * state_bytes, rel=0.05)
 

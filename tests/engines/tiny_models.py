@@ -11,7 +11,7 @@ from tests.engines.vllm_server import Server, stats, tierkv_config
 from tests.support.waiting import wait_for
 from tierkv.daemon import control
 
-LAYERS, HEAD_WIDTH, PAGE_TOKENS = 4, 64, 32
+LAYERS, HEAD_WIDTH, PAGE_TOKENS, ITEM_BYTES = 4, 64, 32, 2
 _COMMON = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -60,7 +60,7 @@ class Deployment:
     def __init__(self, scratch, model, *flags):
         self.folder, self._scratch = scratch / "cache", scratch
         self.connector = tierkv_config(self.folder, host="32MiB", block_tokens=PAGE_TOKENS)
-        self._flags = [*flags, "--skip-tokenizer-init", "--return-tokens-as-token-ids"]
+        self._flags = [*flags, "--dtype", "bfloat16", "--skip-tokenizer-init", "--return-tokens-as-token-ids"]
         self._flags += ["--worker-extension-cls", "tests.engines.vllm_probe.Probe"]
         model.save_pretrained(scratch / "model")
         # KV outlasts a run only if the weights are older than the process, whose age is known to within a second.

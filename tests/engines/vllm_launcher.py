@@ -8,10 +8,10 @@ vLLM 0.35 has no CPU build that can be installed here. So in its environment the
   connector as the GPU's runner does, but has no speculation, context parallelism or asynchronous scheduling.
 - Seven operations of that runner are written in torch, in vllm_cpu_ops.py.
 
-The server, scheduler, executors, workers, models and page layouts are 0.35's own, and no installed file is changed.
+The server, scheduler, executors, workers, models and page allocator are 0.35's own, and no installed file is changed.
 
-In both versions vLLM's processes are forked, where it would spawn them, and a linear layer keeps its weight after
-packing it, as it does on a GPU. Without that, tierkv could not check the weights after a sleep.
+In both versions vLLM's processes are forked, where it would spawn them, and torch.compile is off. A linear layer keeps
+its weight after packing it, as it does on a GPU. Without that, tierkv could not check the weights after a sleep.
 """
 
 import importlib

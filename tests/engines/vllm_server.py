@@ -32,6 +32,7 @@ _ENVIRONMENT = {
 ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 _FORKED = ONE_THREAD | {
     "VLLM_TARGET_DEVICE": "cpu",
+    "TORCHDYNAMO_DISABLE": "1",  # Even in eager mode, vLLM would compile a few small functions with a C++ compiler.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # A lone worker then runs in the engine's process.
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # With any value, replicas may share a NUMA node. Only 0 goes with nobind.
 }
