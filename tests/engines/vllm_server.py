@@ -88,6 +88,14 @@ def _is_running(process):
         return False
 
 
+def _shared_memory(process):
+    try:
+        maps = Path(f"/proc/{process.pid}/maps").read_text()
+    except OSError:
+        return []
+    return [Path(path) for path in re.findall(r" (/dev/shm/\S+)$", maps, re.MULTILINE)]
+
+
 class Launcher:
     """Forks servers from vllm_launcher.py, which spares each of their processes the import of vLLM."""
 
@@ -201,11 +209,14 @@ class Server:
         self._killed, processes = True, [self._process]
         with contextlib.suppress(psutil.NoSuchProcess):
             processes += self._process.children(recursive=True)
+        shared_memory = {path for process in processes for path in _shared_memory(process)}
         with contextlib.suppress(ProcessLookupError):
             self.send_signal(signal.SIGKILL)
         while any(map(_is_running, processes)):
             time.sleep(0.02)
         self._process.wait()
+        for path in shared_memory:  # vLLM removes these only at an orderly end.
+            path.unlink(missing_ok=True)
 
     def __enter__(self):
         return self
