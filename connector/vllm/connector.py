@@ -101,8 +101,13 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Hello]) -> None:
         """The store opens here, at the start, once the workers have said what their pages are."""
-        if self._side:
-            return  # vLLM shakes hands again on waking from sleep. The pages are where they were.
+        if self._side:  # vLLM shakes hands again on waking, even from a sleep that it told us nothing of.
+            self._side.reset(is_pause=True)
+            return
+        if not all(isinstance(hello, Hello) for hello in metadata.values()):
+            raise ConfigError(
+                "Beside another connector whose workers shake hands, as NIXL's do, tierkv needs vLLM 0.35."
+            )
         parallel = self._vllm_config.parallel_config
         if len(metadata) != (ranks := parallel.tensor_parallel_size * parallel.pipeline_parallel_size):
             raise ConfigError(f"tierkv heard from {len(metadata)} of the engine's {ranks} workers, and needs all.")

@@ -1,10 +1,13 @@
 """vLLM's cache groups: which are stored, and what a hit needs of each."""
 
+import logging
+import math
 from typing import Any
 
 from tierkv.connector.vllm.config import refusal
 from tierkv.paged import PageGroup
 
+_log = logging.getLogger("tierkv")
 _KINDS = {
     "FullAttentionManager": "full",
     "FullAttentionSpec": "full",
@@ -40,6 +43,19 @@ def page_groups(config: Any, cache_config: Any) -> dict[int, PageGroup]:
 def recomputes_partly(cache_config: Any, groups: dict[int, PageGroup]) -> bool:
     """vLLM can cut a request back to its first bad page only if it has one page table, of full attention."""
     return len(cache_config.kv_cache_groups) == 1 and not (groups[0].window or groups[0].recurrent)
+
+
+def warn_of_partial_pages(config: Any, groups: dict[int, PageGroup]) -> None:
+    """vLLM may keep a prompt's state within a page of attention, and tierkv stores only whole pages."""
+    states = [group.page_tokens for group in groups.values() if group.recurrent]
+    step = math.lcm(*(group.page_tokens for group in groups.values()))
+    is_shared = config.parallel_config.decode_context_parallel_size > 1 and min(states, default=step) < step
+    if states and (is_shared or (config.cache_config.prefix_match_unit or step) % step):
+        _log.warning(
+            "tierkv can use a recurrent state only at a multiple of %d tokens, and with decode context parallelism or "
+            "--prefix-match-unit vLLM seldom keeps one there. Most prompts will miss.",
+            step,
+        )
 
 
 def _page_group(config: Any, group: Any) -> PageGroup:

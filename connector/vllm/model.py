@@ -58,6 +58,12 @@ def weights_checksum(runner: Any) -> str | None:
     # The CPU back end hands a weight over to its matrix library, and leaves an empty one.
     if not tensors or any(name.endswith("weight") and not tensor.numel() for name, tensor in tensors):
         return None
+    # Some back ends for experts keep theirs in a form of their own.
+    modules = [module for model in _models(runner) for module in model.modules()]
+    if any(
+        not isinstance(module.w13_weight, torch.nn.Parameter) for module in modules if hasattr(module, "w13_weight")
+    ):
+        return None
     hasher = xxh3_128()
     try:
         for storage in {(t.device, t.untyped_storage().data_ptr()): t.untyped_storage() for _, t in tensors}.values():

@@ -11,7 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_block_hash, resolve_kv_cache_block_s
 from tierkv.clock import Deadline
 from tierkv.connector.vllm.config import Options, describe_model, lookahead
 from tierkv.connector.vllm.events import Events
-from tierkv.connector.vllm.groups import page_groups, recomputes_partly
+from tierkv.connector.vllm.groups import page_groups, recomputes_partly, warn_of_partial_pages
 from tierkv.connector.vllm.identity import Identity, tenant_of
 from tierkv.connector.vllm.messages import Hello, Orders, Receipt
 from tierkv.connector.vllm.pinner import Pinner
@@ -54,6 +54,7 @@ class _Loading:
 class SchedulerSide:
     def __init__(self, config: Any, cache_config: Any, manager: Any, options: Options, hellos: list[Hello]) -> None:
         self._groups, self._manager, self._identity = page_groups(config, cache_config), manager, Identity()
+        warn_of_partial_pages(config, self._groups)
         self._first, self._partly = min(self._groups), recomputes_partly(cache_config, self._groups)
         self._ranks, self._lookahead, self._speculates = len(hellos), lookahead(config), bool(config.speculative_config)
         # Before 0.35, a page from vLLM's own cache may end with what the drafter made of another next token.

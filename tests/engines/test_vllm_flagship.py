@@ -11,6 +11,8 @@ from tests.engines.simulated_rank import OLD
 from tests.engines.simulated_vllm import Engine
 from tests.support.servers import Tierkv
 from tests.support.waiting import wait_for
+from tierkv import ConfigError
+from tierkv.connector.vllm import TierKVConnector
 from tierkv.paged import PagedWorker, Report
 
 pytest_plugins = ["tests.engines.starting"]
@@ -206,10 +208,34 @@ def test_a_sleep_deletes_nothing_and_the_blocks_hit_while_the_weights_are_the_sa
     assert [loaded(engine), loaded(start(tp=2))] == [192, 192]
 
 
-def test_after_a_sleep_an_engine_whose_weights_cannot_be_read_shares_nothing(start):
+def test_waking_has_the_weights_checked_though_the_sleep_reset_nothing(start):
     engine = start()
     loaded(engine)
-    engine.ranks[0].model.weight.data = torch.empty(0)
+    change_weights(engine)
+    engine.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): engine.ranks[0].connector.get_handshake_metadata()})
+    assert loaded(engine, kv_seed="new weights") == 0
+
+
+def test_another_connectors_handshake_is_refused_by_name(start, monkeypatch):
+    monkeypatch.setattr(TierKVConnector, "get_handshake_metadata", lambda _: object())
+    with pytest.raises(ConfigError, match=r"needs vLLM 0\.35"):
+        start()
+
+
+@pytest.mark.skipif(OLD, reason="it refuses pages of two sizes")
+@pytest.mark.parametrize("dcp", [1, 4])
+def test_the_start_says_when_states_will_seldom_lie_at_the_end_of_a_page(start, caplog, dcp):
+    start(kinds=("full", "state"), tp=4, dcp=dcp)
+    assert ("Most prompts will miss" in caplog.text) == (dcp > 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "left"), [("weight", torch.nn.Parameter(torch.empty(0))), ("w13_weight", None)], ids=["packed", "experts"]
+)
+def test_after_a_sleep_an_engine_whose_weights_cannot_be_read_shares_nothing(start, name, left):
+    engine = start()
+    loaded(engine)
+    setattr(engine.ranks[0].model, name, left)
     engine.sleep()
     assert [loaded(engine, kv_seed="who knows") for _ in range(2)] == [0, 192]
     assert loaded(start()) == 192
