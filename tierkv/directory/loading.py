@@ -104,7 +104,8 @@ class Loading:
         The read of a piece that `is_direct` also fills the caller's tensor, so it needs no room unless it is to stay.
         `end_direct` must follow the end of its move. The caller takes each read off the list as it starts it.
         """
-        moves, disk = self._unstarted, self._tiers.disk
+        moves = self._unstarted = []
+        disk = self._tiers.disk
         while self._waiting and self._window_bytes < window_bytes:
             piece, direct = self._waiting[0], False
             block, where = piece.block, self._index.where[piece.block] & self._visible
