@@ -106,7 +106,7 @@ def archives(_):
         if not data.startswith(b"tierkv"):
             frames = Frames.new(None)
             data = frames.head + b"".join(map(frames._wrap, data.split(b"NEXT")))
-        service.hub.store.delete(everything=True)
+        service.hub.core.delete(None)
         service.ask("POST", "/import", data)
         for request in list(_requests())[3:5]:
             service.ask(*request)
