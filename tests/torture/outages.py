@@ -106,7 +106,8 @@ def _check(sort, folder, fault, choose):
     faults |= {"failing device copy": _failing_copies, "dead device": _dead_device}
     faults |= {f"dead {name} thread": partial(assassin.strike, f"tierkv-{name}") for name in _THREADS}
     # As in real use, the batches that a stalled disk holds on to are small beside the host tier.
-    opened = partial(sort.open, folder, host=6 * sort.sequence_bytes, disk=60 * sort.sequence_bytes + 2**21)
+    # The disk must evict nothing, and a tiny block's record takes several times its KV.
+    opened = partial(sort.open, folder, host=6 * sort.sequence_bytes, disk=60 * sort.sequence_bytes + 2**23)
     with opened() as store:
         for name in (_KEPT, _DELETED, *_OLD):
             put(store, name)
@@ -138,7 +139,8 @@ def _check(sort, folder, fault, choose):
     assert device.violations == []
     with opened() as store:
         kept = _LATER if fault in _MAY_DROP_RECORDS else [*_LATER, *_OLD, _KEPT]
-        assert [name for name in kept if load(store, name) < TOKENS] == [], "blocks are not on the disk"
+        lost = {name: tokens for name in kept if (tokens := load(store, name)) < TOKENS}
+        assert not lost, f"blocks are not on the disk: by sequence, it has only {lost} of {TOKENS} tokens"
         assert load(store, _DELETED) == 0, "deleted blocks are back"
         assert store.stats().damaged_files == 0
     return Counter(outages=1, most_seconds_in_a_call=longest)
