@@ -1,5 +1,6 @@
 """Where a block's bytes lie in an arena, or in a strided tensor."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,15 +20,22 @@ class Span(NamedTuple):
 Spans = list[Span]
 
 
+def run_axes(shape: Sequence[int], strides: Sequence[int], item_bytes: int) -> tuple[int, list[tuple[int, int]]]:
+    """The bytes of a tensor's contiguous runs, and the length and the stride in bytes of each axis over them."""
+    run = item_bytes
+    axes = [(length, stride * item_bytes) for length, stride in zip(shape, strides, strict=True) if length > 1]
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    return run, axes
+
+
 @lru_cache(maxsize=32)
 def strided_runs(
     shape: tuple[int, ...], strides: tuple[int, ...], item_bytes: int, least: int
 ) -> tuple[int, NDArray[np.int64]]:
     """The bytes of a tensor's contiguous runs, and the offset of each. No offsets for runs shorter than `least`."""
-    run, offsets = item_bytes, np.zeros(1, np.int64)
-    axes = [(length, stride * item_bytes) for length, stride in zip(shape, strides, strict=True) if length > 1]
-    while axes and axes[-1][1] == run:
-        run *= axes.pop()[0]
+    run, axes = run_axes(shape, strides, item_bytes)
+    offsets = np.zeros(1, np.int64)
     if run < least:
         return run, offsets[:0]
     for length, stride in axes:

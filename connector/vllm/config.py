@@ -97,28 +97,32 @@ def draft_model(config: Any) -> Any:
     return drafts.draft_model_config if drafts and drafts.method not in _DRAFTS_WITHOUT_KV else None
 
 
+def hashes_look_ahead(config: Any) -> bool:
+    """Before 0.35, a page from vLLM's own cache may end with what the drafter made of another next token."""
+    return hasattr(config, "num_hash_lookahead_tokens")
+
+
 def lookahead(config: Any) -> int:
     """How many of the tokens after a position a drafter's KV there depends on."""
     if draft_model(config) is None:
         return 0
-    is_new = hasattr(config, "num_hash_lookahead_tokens")
-    return int(config.num_hash_lookahead_tokens if is_new else config.num_prefill_lookahead_tokens)
+    return int(config.num_hash_lookahead_tokens if hashes_look_ahead(config) else config.num_prefill_lookahead_tokens)
 
 
 def describe_model(config: Any, vllm_version: str | None = None) -> str:
     """All in the configuration that changes the KV. The weights and the pages' layout are added to it later."""
     parallel = config.parallel_config
     ranks = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    parts: list[Any] = [*_describe(config.model_config, config), *ranks]
+    parts: list[Any] = [*_describe(config.model_config, config.cache_config), *ranks]
     if parallel.decode_context_parallel_size > 1:
         parts += ["context", parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size]
     if draft := draft_model(config):
         options = {name: value for name in _OF_THE_DRAFTS_KV if (value := getattr(config.speculative_config, name, 0))}
-        parts += ["draft", *_describe(draft, config), repr(options), lookahead(config)]
+        parts += ["draft", *_describe(draft, config.cache_config), repr(options), lookahead(config)]
     return digest(vllm_version or vllm.__version__, *parts).hex()
 
 
-def _describe(model: Any, config: Any) -> tuple[str, int, str]:
+def _describe(model: Any, cache: Any) -> tuple[str, int, str]:
     described = {
         k: v for k, v in model.hf_config.to_dict().items() if k not in ("_name_or_path", "transformers_version")
     }
@@ -127,12 +131,6 @@ def _describe(model: Any, config: Any) -> tuple[str, int, str]:
     length = model.max_model_len if "longrope" in text or "dynamic" in text else 0
     media = vars(model.multimodal_config) if model.multimodal_config else {}
     media = {name: value for name, value in media.items() if not name.startswith(_MEDIA_PLUMBING)}
-    quantization, cache_dtype = (
-        (model.quantization, getattr(model, "quantization_config", None)),
-        config.cache_config.cache_dtype,
-    )
-    return (
-        text,
-        length,
-        repr((model.dtype, quantization, cache_dtype, model.disable_sliding_window, sorted(media.items()))),
-    )
+    quantization = model.quantization, getattr(model, "quantization_config", None)
+    numerics = model.dtype, quantization, cache.cache_dtype, model.disable_sliding_window, sorted(media.items())
+    return text, length, repr(numerics)

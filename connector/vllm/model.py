@@ -16,6 +16,10 @@ def _models(runner: Any) -> list[torch.nn.Module]:
     return [model for model in found if hasattr(model, "modules")]
 
 
+def _modules(runner: Any) -> list[torch.nn.Module]:
+    return [module for model in _models(runner) for module in model.modules()]
+
+
 def equal_ranks(config: Any, runner: Any, specs: dict[str, Any]) -> dict[str, int]:
     """For each layer, how many consecutive tensor-parallel ranks hold equal pages. In doubt it is 1."""
     ranks, context = config.parallel_config.tensor_parallel_size, config.parallel_config.decode_context_parallel_size
@@ -36,7 +40,7 @@ def equal_ranks(config: Any, runner: Any, specs: dict[str, Any]) -> dict[str, in
 def _head_copies(runner: Any, ranks: int) -> dict[str, int]:
     """With fewer KV heads than ranks, the projection beside an attention layer gives each head to several ranks."""
     found = {}
-    for module in (module for model in _models(runner) for module in model.modules()):
+    for module in _modules(runner):
         children = [getattr(child, "base_layer", child) for child in module.children()]  # LoRA wraps a projection.
         projections = [child for child in children if isinstance(child, QKVParallelLinear)]
         layers = [child for child in children if hasattr(child, "get_attn_backend")]
@@ -59,10 +63,8 @@ def weights_checksum(runner: Any) -> str | None:
     if not tensors or any(name.endswith("weight") and not tensor.numel() for name, tensor in tensors):
         return None
     # Some back ends for experts keep theirs in a form of their own.
-    modules = [module for model in _models(runner) for module in model.modules()]
-    if any(
-        not isinstance(module.w13_weight, torch.nn.Parameter) for module in modules if hasattr(module, "w13_weight")
-    ):
+    experts = [module.w13_weight for module in _modules(runner) if hasattr(module, "w13_weight")]
+    if not all(isinstance(weight, torch.nn.Parameter) for weight in experts):
         return None
     hasher = xxh3_128()
     try:

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import get_block_hash, resolve_kv_cache_block_sizes
 
 from tierkv.clock import Deadline
-from tierkv.connector.vllm.config import Options, describe_model, lookahead
+from tierkv.connector.vllm.config import Options, describe_model, hashes_look_ahead, lookahead
 from tierkv.connector.vllm.events import Events
 from tierkv.connector.vllm.groups import page_groups, recomputes_partly, warn_of_partial_pages
 from tierkv.connector.vllm.identity import Identity, tenant_of
@@ -57,8 +57,7 @@ class SchedulerSide:
         warn_of_partial_pages(config, self._groups)
         self._first, self._partly = min(self._groups), recomputes_partly(cache_config, self._groups)
         self._ranks, self._lookahead, self._speculates = len(hellos), lookahead(config), bool(config.speculative_config)
-        # Before 0.35, a page from vLLM's own cache may end with what the drafter made of another next token.
-        self._doubts_own_hits = self._lookahead and not hasattr(config, "num_hash_lookahead_tokens")
+        self._doubts_own_hits = self._lookahead and not hashes_look_ahead(config)
         self.loads_blocks = bool(config.kv_transfer_config.is_kv_consumer)
         self._stores_blocks = bool(config.kv_transfer_config.is_kv_producer)
         model, weights = config.model_config, self._identity.weights(config, options.fingerprint)
@@ -205,7 +204,7 @@ class SchedulerSide:
             trusted = tracked.have if self._doubts_own_hits else 0
             self.cache.save(ours, page_tables(self._groups, blocks, states, trusted), computed)
         if wish and not tracked.pin_id and computed >= request.num_prompt_tokens - self._lookahead:
-            tokens = ours.tokens[: ours._prompt_tokens - ours._left_over][: wish.tokens]
+            tokens = ours.tokens[: ours._prompt_hit][: wish.tokens]
             if not self.cache.has_news(ours, len(tokens)):
                 tracked.pin_id = self._pinner.pin(tokens, tracked.scope, wish)
 

@@ -162,8 +162,9 @@ class PagedCache:
             for i, chain in enumerate(prefix.chains)
         ]
         settled = min([request._settled, *((end - 1) // self._step * self._step for end in states)])
-        prompt = request._prompt_tokens - request._left_over
-        put = Put(self._core, Offer(prefix, numbers, request._low, prompt, settled, points=request._points))
+        put = Put(
+            self._core, Offer(prefix, numbers, request._low, request._prompt_hit, settled, points=request._points)
+        )
         try:
             while self._saving_bytes < self._step_bytes and (batch := put.take(BATCH_BYTES)):
                 self._start_saving(request, tables, put, batch)
@@ -233,10 +234,15 @@ class PagedCache:
         self._core.count(dropped_blocks=max(0, request._computed - request._settled) // self._step)
         if request._settled:
             # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
-            prompt, nothing = request._prompt_tokens, [()] * len(prefix.chains)
-            output = len(request.tokens) - prompt
-            prompt -= request._left_over
-            offer = Offer(prefix, nothing, request._low, prompt, 0, output, Stage.FINISH, request._points)
+            offer = Offer(
+                prefix,
+                numbers=[()] * len(prefix.chains),
+                low=request._low,
+                prompt_tokens=request._prompt_hit,
+                output_tokens=len(request.tokens) - request._prompt_tokens,
+                stage=Stage.FINISH,
+                points=request._points,
+            )
             Put(self._core, offer).close()
         self._core.pump()
         request._computed = request._settled

@@ -31,7 +31,7 @@ class PageMover(Mover):
         self._tables, self._buffer = tables, None
         nbytes = min(BUFFER_BYTES, buffer_bytes + -buffer_bytes % WIDEST_WORD)
         try:
-            self._buffer = device.empty(nbytes) if nbytes else None
+            self._buffer = device.empty(nbytes)
         except torch.OutOfMemoryError:
             _log.warning("The device has no room for a buffer of %s, so saves hold up the model.", format_size(nbytes))
         self._reach = host.data_ptr() + (self.locked_bytes if device.reaches_host else 0)

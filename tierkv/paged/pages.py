@@ -11,6 +11,7 @@ from tierkv.errors import ConfigError
 from tierkv.native.jit import Numbers
 from tierkv.native.page_copy import HEADER, LAYER, PIECE
 from tierkv.paged.messages import PageShape
+from tierkv.spans import run_axes
 
 WIDEST_WORD = 16
 
@@ -39,16 +40,6 @@ def _order(layer: torch.Tensor) -> list[int]:
     return sorted((dim for dim in range(1, layer.ndim) if layer.shape[dim] > 1), key=lambda dim: -layer.stride()[dim])
 
 
-def _runs(layer: torch.Tensor) -> tuple[int, list[tuple[int, int]]]:
-    """The bytes of a page's contiguous runs, and the length and stride of each axis over them, the fastest first."""
-    run = item = layer.element_size()
-    axes = [(length, stride * item) for length, stride in zip(layer.shape[1:], layer.stride()[1:], strict=True)]
-    axes = [axis for axis in axes if axis[0] > 1]
-    while axes and axes[-1][1] == run:
-        run *= axes.pop()[0]
-    return run, axes[::-1]
-
-
 class PageTables:
     """Makes the tables of `native/page_copy.py`. A section is a list of layers, each a tensor of pages.
 
@@ -68,11 +59,11 @@ class PageTables:
             self._layers.append((len(rows), len(layers)))
             start = 0
             for layer in layers:
-                run, own_axes = _runs(layer)
                 item = layer.element_size()
+                run, own_axes = run_axes(layer.shape[1:], layer.stride()[1:], item)
                 sizes = layer.data_ptr(), layer.stride(0) * item, math.prod(layer.shape[1:][-2:]) * item, run
                 rows += (start, *sizes, axes_at + len(axes), len(own_axes))
-                axes += (number for axis in own_axes for number in axis)
+                axes += (number for axis in reversed(own_axes) for number in axis)
                 self._word = math.gcd(self._word, *sizes, *(stride for _, stride in own_axes))
                 start += layer[0].nbytes
             self.page_bytes.append(start)

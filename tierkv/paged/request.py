@@ -41,6 +41,11 @@ class Request:
     def _longest_hit(self) -> int:
         return max(0, len(self.tokens) - self._left_over)
 
+    @property
+    def _prompt_hit(self) -> int:
+        """The tokens that the same prompt could hit again."""
+        return self._prompt_tokens - self._left_over
+
     def _found(self) -> Set[bytes]:
         """What the shared tier has said that it has, if it has answered."""
         return self._search.result() if self._search and self._search.done else NOTHING
