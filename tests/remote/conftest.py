@@ -3,6 +3,7 @@ import secrets
 import pytest
 
 from tests.support.servers import Cluster, Seaweed, Valkey
+from tierkv.core import remote_link, remote_writes
 
 
 @pytest.fixture(scope="package")
@@ -27,6 +28,12 @@ def s3(tmp_path_factory):
 def server(request):
     """Valkey, unless the test names others."""
     return request.getfixturevalue(getattr(request, "param", "valkey"))
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    for module in (remote_link, remote_writes):
+        monkeypatch.setattr(module, "RETRY_SECONDS", 0.2)
 
 
 @pytest.fixture

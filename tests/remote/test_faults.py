@@ -16,11 +16,7 @@ from tierkv.remote.records import Records
 
 B = sequence("b", 3)
 
-
-@pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    for module in (remote_link, remote_writes):
-        monkeypatch.setattr(module, "RETRY_SECONDS", 0.2)
+pytestmark = pytest.mark.usefixtures("quick_retries")
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "swap"])

@@ -91,7 +91,8 @@ class Tierkv(Server):
 
     def __init__(self, folder):
         [self.port] = free_ports(1)
-        self.url, folder = f"http://{HOST}:{self.port}", _made(folder / "service")
+        self.url, folder = f"http://{HOST}:{self.port}", folder / "service"
+        folder.mkdir()
         command = [os.environ.get("TIERKV_TEST_PYTHON", sys.executable), "-m", "tierkv", "serve", "--port", self.port]
         super().__init__(folder, [*command, "--path", "cache", "--host", "16MiB", "--disk", "64MiB"])
 
@@ -105,9 +106,22 @@ class Valkey(Server):
     def __init__(self, folder, *options):
         import redis
 
+        folder.mkdir(exist_ok=True)
         self.port, self.spare_port = free_ports(2)
         command = [program("valkey-server", "valkey-server", "redis-server"), "--bind", HOST, "--port", self.port]
-        command += ["--requirepass", PASSWORD, "--save", "", "--appendonly", "yes", "--appendfsync", "no"]
+        command += [
+            "--requirepass",
+            PASSWORD,
+            "--masterauth",
+            PASSWORD,
+            "--save",
+            "",
+            "--appendonly",
+            "yes",
+            "--appendfsync",
+            "no",
+        ]
+        command += ["--repl-diskless-sync-delay", 0]
         super().__init__(folder, command + [str(option).format(spare=self.spare_port) for option in options])
         self.client = redis.Redis(HOST, self.port, password=PASSWORD, retry=None, protocol=2)
 
@@ -129,8 +143,9 @@ class Valkey(Server):
 
 class Cluster:
     def __init__(self, folder):
+        folder.mkdir(exist_ok=True)
         options = ["--cluster-enabled", "yes", "--cluster-port", "{spare}"]
-        self.nodes = [Valkey(_made(folder / name), *options) for name in "ab"]
+        self.nodes = [Valkey(folder / name, *options) for name in "ab"]
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -181,6 +196,7 @@ class Seaweed(Server):
         import boto3
         from botocore.config import Config
 
+        folder.mkdir(exist_ok=True)
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         kinds = [f"{part}.port{grpc}" for part in ("s3", "master", "volume", "filer") for grpc in ("", ".grpc")]
         self._ports = ports = dict(zip(kinds, free_ports(len(kinds)), strict=True))
@@ -222,8 +238,3 @@ class Seaweed(Server):
 
     def remove(self, name):
         self.client.delete_object(Bucket=self.BUCKET, Key=name)
-
-
-def _made(folder):
-    folder.mkdir()
-    return folder

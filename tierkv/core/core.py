@@ -200,6 +200,11 @@ class Core:
         if self.remote:
             self.remote.push(prefix, first, last)
 
+    def offer(self, prefix: Prefix, tokens: int, pulled: Set[bytes] = NOTHING) -> None:
+        """After a hit of `tokens`, lets the shared tier have what it lacks of them. It does not wait."""
+        if self.remote:
+            self.remote.offer(prefix, tokens, pulled)
+
     def lookup(self, prefix: Prefix, found: Set[bytes] = NOTHING, limit: int | None = None, have: int = 0) -> Hit:
         """The hit past the first `have` tokens."""
         with self.lock:

@@ -16,7 +16,7 @@ from tierkv.core.remote_link import Link, Search
 from tierkv.core.remote_reads import Pull
 from tierkv.core.remote_writes import Pusher
 from tierkv.directory.history import Stage
-from tierkv.directory.matching import NOTHING, match
+from tierkv.directory.matching import NOTHING, leading, match
 from tierkv.directory.storing import Offer
 from tierkv.disk.workers import Workers
 from tierkv.errors import ConfigError, RemoteError
@@ -122,6 +122,15 @@ class RemoteTier:
         if first < last:
             with self._core.lock:
                 self._pusher.add(prefix, first, last)
+
+    def offer(self, prefix: Prefix, tokens: int, pulled: Set[bytes] = NOTHING) -> None:
+        """Tells of a hit, so that the shared tier gets what it lacks of the store's own part. It does not wait."""
+        if pulled:
+            own = leading(prefix.anchor, lambda key: key not in pulled) * prefix.anchor.group.block_tokens
+            tokens = min(tokens, own - own % prefix.step)
+        with self._core.lock:
+            if tokens and self._readable(prefix):
+                self._pusher.offer(prefix, tokens)
 
     def flush(self, deadline: Deadline) -> None:
         """Called with the lock held."""

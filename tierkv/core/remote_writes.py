@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -24,16 +24,18 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("tierkv")
 _MAX_KEYS = 2**19
+_OFFER_SECONDS, _MAX_OFFERED = 10, 2**14
 
 
 @dataclass(eq=False)
 class _Job:
-    """The blocks of a prefix that end after token `first`, and by token `last`."""
+    """The blocks of a prefix that end after token `first`, and by token `last`. An offer is owed to no one."""
 
     prefix: Prefix
     first: int
     last: int
     ticket: int
+    is_offer: bool = False
 
     @property
     def keys(self) -> int:
@@ -49,7 +51,9 @@ class Pusher:
         self._core, self._below = core, below
         self._placement, self._index = core.directory.placement, core.directory.index
         self._jobs: deque[_Job] = deque()
-        self._keys = self._tickets = self._tries = self._failed_try = 0
+        self._offers: deque[_Job] = deque()  # They wait for the jobs, and are tried once.
+        self._offered: OrderedDict[bytes, Deadline] = OrderedDict()  # By a hit's last key: when it may come again.
+        self._keys = self._offer_keys = self._tickets = self._tries = self._failed_try = 0
         self._error = ""  # Why the last try failed, if it did.
         self._wave: object = None  # Stands for the blocks that have left the store and may yet reach the server.
         self._stopping = False
@@ -68,16 +72,33 @@ class Pusher:
             self._core.counters.remote_dropped_blocks += (oldest.last - oldest.first) // oldest.prefix.step
         self._wake.set()
 
+    def offer(self, prefix: Prefix, last: int) -> None:
+        """A prefix that is hit all the time is asked about only now and then."""
+        key, offered = prefix.anchor.keys[last // prefix.anchor.group.block_tokens - 1], self._offered
+        while offered and (len(offered) > _MAX_OFFERED or not next(iter(offered.values())).left):
+            offered.popitem(last=False)
+        if key not in offered and self._offer_keys < _MAX_KEYS // 8:
+            offered[key] = Deadline(_OFFER_SECONDS)
+            self._tickets += 1
+            self._offers.append(job := _Job(prefix, 0, last, self._tickets, is_offer=True))
+            self._offer_keys += job.keys
+            self._wake.set()
+
     def flush(self, deadline: Deadline) -> None:
+        """It waits for the offers too, but fails only for the jobs."""
         ticket, tries = self._tickets, self._tries
 
-        def written() -> bool:
-            return not self._jobs or self._jobs[0].ticket > ticket
+        def written(queue: deque[_Job]) -> bool:
+            return not queue or queue[0].ticket > ticket
 
-        if not written():
+        def over() -> bool:
+            # Jobs that came later may keep the offers waiting for ever.
+            return written(self._jobs) and bool(self._jobs or written(self._offers))
+
+        if not over():
             self._hurry.set()
-            self._core.wait_until(lambda: written() or self._failed_try > tries, deadline)
-        if not written():
+            self._core.wait_until(lambda: over() or self._failed_try > tries, deadline)
+        if not written(self._jobs):
             why = self._error or "It did not finish in time."
             raise RemoteError(f"The {self._below.name} has not taken all the blocks. {why}")
 
@@ -97,8 +118,8 @@ class Pusher:
         while not self._stopping:
             self._wake.wait()
             self._wake.clear()
-            while self._jobs and not self._stopping:
-                if not self._try(self._jobs[0]):
+            while (queue := self._jobs or self._offers) and not self._stopping:
+                if not self._try(queue[0]):
                     self._hurry.wait(RETRY_SECONDS)
 
     def _try(self, job: _Job) -> bool:
@@ -114,9 +135,15 @@ class Pusher:
             _log.warning("The %s takes no writes. They will be tried again. %s", self._below.name, error)
         with self._core.lock:
             self._error = error
-            if error:
+            self._core.counters.remote_errors += bool(error)
+            if job.is_offer and error:
+                self._offer_keys = 0
+                self._offers.clear()
+                self._offered.clear()
+            elif job.is_offer:
+                self._offer_keys -= self._offers.popleft().keys
+            elif error:
                 self._failed_try = self._tries
-                self._core.counters.remote_errors += 1
             else:
                 self._keys -= self._jobs.popleft().keys
             self._core.lock.notify_all()
@@ -140,7 +167,7 @@ class Pusher:
                     self._wave = None
                     lock.notify_all()
             if end is not None:
-                self._core.count(remote_dropped_blocks=sum(spot.end >= end for spot in missing))
+                self._core.count(remote_dropped_blocks=0 if job.is_offer else sum(s.end >= end for s in missing))
                 return
 
     def _send(self, prefix: Prefix, wave: Sequence[Spot]) -> int | None:

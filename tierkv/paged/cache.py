@@ -244,6 +244,8 @@ class PagedCache:
                 points=request._points,
             )
             Put(self._core, offer).close()
+            if not request._pushed:  # It had nothing new to store, so it has not yet asked the shared tier.
+                self._core.offer(prefix, request._settled)
         self._core.pump()
         request._computed = request._settled
 

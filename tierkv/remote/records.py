@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -19,6 +19,7 @@ from tierkv.native.jit import Bytes
 from tierkv.remote.address import Address, parse_address
 from tierkv.remote.below import Batch, Reader, Spot
 from tierkv.remote.names import Names
+from tierkv.remote.presence import Presence
 from tierkv.settings import Settings
 
 _log = logging.getLogger("tierkv")
@@ -27,7 +28,8 @@ _DELETED_AT_ONCE = 1000
 
 
 class Server(Protocol):
-    batch: int  # How many names it is worth asking about at once.
+    batches: Sequence[int]  # How many names it is worth asking about in the first round trip, the second, and so on.
+    charges: bool  # Each name costs a request, and to ask about it does not renew it.
 
     def refuses(self, error: BaseException) -> bool:
         """Whether the error comes of a wrong setting, and not of an outage."""
@@ -70,28 +72,48 @@ class Records:
         blind = [Names(start, partial(_blind, keyring, n)) for n in range(len(keyring.ids))] if keyring else []
         self._names, self._names_to_delete = blind or [plain], [*blind, plain]
         self._codec = settings.codec
+        # A call takes the `Presence` before it asks, and a deletion replaces it. So no late answer outlives one.
+        self._presence, self._is_listed = Presence(), not keyring
         self._server = _open_server(address, settings)
         warm_up()
 
     def check(self) -> None:
-        """The server lists the ids of the keys in use. Without that, a wrong key would look like an empty cache."""
-        name, own = f"{self._address.prefix}keys", [key.hex() for key in self._keyring.ids] if self._keyring else []
+        self._presence = Presence()  # After an outage it may be another server.
         try:
-            known = (self._server.get([name])[0] or b"").decode(errors="replace").split()
-            if own and own[0] not in known and (not known or set(known) & set(own)):
-                self._server.put([(name, " ".join([*known, own[0]]).encode())], lasting=True)
+            known = self._listed_keys()
         except Exception as error:
             if not self._server.refuses(error):
                 raise
             raise ConfigError(f"The {self.name} refuses the store: {self.describe(error)}") from None
+        with contextlib.suppress(Exception):  # Only a write must wait for this. A reader may lack the right.
+            self._list_own_key(known)
+
+    def _list_own_key(self, known: list[str]) -> None:
+        if self._keyring and (own := self._keyring.ids[0].hex()) not in known:
+            self._is_listed = False
+            self._server.put([(f"{self._address.prefix}keys", " ".join([*known, own]).encode())], lasting=True)
+        self._is_listed = True
+
+    def _listed_keys(self) -> list[str]:
+        """The server lists the ids of the keys in use. Without that, a wrong key would look like an empty cache."""
+        name, own = f"{self._address.prefix}keys", [key.hex() for key in self._keyring.ids] if self._keyring else []
+        known = (self._server.get([name])[0] or b"").decode(errors="replace").split()
         if known and not set(known) & set(own):
             raise ConfigError(
                 f"The blocks on {self._address} are encrypted with a key that is not in encryption_keys. Nothing was "
                 f"changed. Give that key too, or use another prefix. If the key is lost, remove {name!r} there."
             )
+        return known
 
     def describe(self, error: Exception) -> str:
         return self._address.scrub(str(error) or type(error).__name__).rstrip(". ") + "."
+
+    def _batches(self) -> Iterator[int]:
+        return itertools.chain(self._server.batches, itertools.repeat(self._server.batches[-1]))
+
+    def _note(self, presence: Presence, names: Names, spots: Sequence[Spot], present: Iterable[bool]) -> None:
+        if self._server.charges and names is self._names[0]:
+            presence.note(spots, present)
 
     def find(self, prefix: Prefix, lacking: Sequence[Spot], limit: int) -> Iterator[list[bytes]]:
         """Asks about full attention from the start, then about windows and states from the end."""
@@ -99,13 +121,14 @@ class Records:
         todo = sorted(
             lacking, key=lambda spot: (not chained[spot.chain], spot.end * (1 if chained[spot.chain] else -1))
         )
-        unseen, absent, size = {spot.key for spot in lacking}, set[bytes](), self._server.batch // 8
+        unseen, absent, sizes = {spot.key for spot in lacking}, set[bytes](), self._batches()
         while todo:
-            asked, todo, size = todo[:size], todo[size:], min(2 * size, self._server.batch)
-            lost = asked
+            asked, todo = todo[: (size := next(sizes))], todo[size:]
+            lost, presence = asked, self._presence
             for names in self._names:
                 if lost:
-                    lost = _without(lost, self._server.has(names.of_blocks(prefix, lost)))
+                    self._note(presence, names, lost, present := self._server.has(names.of_blocks(prefix, lost)))
+                    lost = _without(lost, present)
             absent.update(spot.key for spot in lost)
             unseen.difference_update(found := [spot.key for spot in asked if spot.key not in absent])
             yield found
@@ -118,7 +141,7 @@ class Records:
         return contextlib.nullcontext(partial(self.read, prefix))
 
     def read(self, prefix: Prefix, wanted: Sequence[Spot]) -> tuple[dict[bytes, Bytes], int]:
-        blocks, damaged, codec = dict[bytes, Bytes](), [], Codec()
+        blocks, damaged, codec, presence = dict[bytes, Bytes](), [], Codec(), self._presence
         for names in self._names:
             if not (wanted := [spot for spot in wanted if spot.key not in blocks]):
                 break
@@ -134,26 +157,39 @@ class Records:
                 except (DamageError, SealError) as error:
                     _log.warning("The record of block %s on %s is dropped: %s", spot.key.hex(), self._address, error)
                     damaged.append(name)
+            self._note(presence, names, wanted, (spot.key in blocks for spot in wanted))
         if damaged:
             with contextlib.suppress(Exception):  # So that the next put writes them again. A reader may lack the right.
                 self._server.delete(damaged)
         return blocks, len(damaged)
 
     def missing(self, prefix: Prefix, offered: Sequence[Spot]) -> list[Spot]:
-        """The tail is renewed first, so that the server evicts it before the head."""
-        tail_first = offered[::-1]
-        return _without(tail_first, self._server.has(self._names[0].of_blocks(prefix, tail_first), renew=True))[::-1]
+        def has(spots: Sequence[Spot]) -> list[bool]:
+            return self._server.has(self._names[0].of_blocks(prefix, spots), renew=True)
+
+        if self._server.charges:
+            return self._presence.missing(prefix, offered, has, self._batches())
+        return _without(offered, has(offered[::-1])[::-1])  # The tail is renewed first, so that it is evicted first.
 
     def write(self, prefix: Prefix, blocks: Sequence[tuple[Spot, Bytes, Geometry]]) -> None:
-        codec, values = Codec(), list[bytes | memoryview]()
+        if not self._is_listed:
+            self._list_own_key(self._listed_keys())
+        codec, values, presence = Codec(), list[bytes | memoryview](), self._presence
         codec.choice = self._codec
         for spot, block, shape in blocks:
             record = pack_record(codec, spot.key, block, shape).data
             values.append(self._keyring.seal(record, spot.key) if self._keyring else record)
-        names = self._names[0].of_blocks(prefix, [spot for spot, _, _ in blocks])
-        self._server.put(list(zip(names, values, strict=True)))
+        spots = [spot for spot, _, _ in blocks]
+        self._server.put(list(zip(self._names[0].of_blocks(prefix, spots), values, strict=True)))
+        self._note(presence, self._names[0], spots, itertools.repeat(True))
 
     def delete(self, prefix: Prefix | None, model: str | None, tenant: str | None) -> int:
+        try:
+            return self._delete(prefix, model, tenant)
+        finally:
+            self._presence = Presence()
+
+    def _delete(self, prefix: Prefix | None, model: str | None, tenant: str | None) -> int:
         count = 0
         for names in self._names_to_delete:
             if prefix:

@@ -1,5 +1,7 @@
 """An S3 bucket. It has no call for many objects but deletion, so a batch is many requests at once."""
 
+import base64
+import hashlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,21 +16,24 @@ with needs("s3", "A shared tier on S3"):
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+    from urllib3.exceptions import SSLError
 
 _READERS, _WRITERS = 16, 8
 _MOST_DELETED = 1000
+_TRIES = 4
 
 
 class Bucket:
     """Writers have threads of their own, so that a lookup never queues behind them."""
 
-    batch = 2 * _READERS
+    batches: Sequence[int] = (1, 4, _READERS, 2 * _READERS)
+    charges = True
 
     def __init__(self, address: Address, timeout: float) -> None:
         config = Config(
             connect_timeout=timeout,
             read_timeout=timeout,
-            retries={"mode": "standard", "total_max_attempts": 1},
+            retries={"mode": "standard", "total_max_attempts": _TRIES},
             max_pool_connections=2 * (_READERS + _WRITERS),
             request_checksum_calculation="when_required",  # A record has its own.
             response_checksum_validation="when_required",
@@ -40,16 +45,17 @@ class Bucket:
             self._client = session.client("s3", endpoint_url=address.options.get("endpoint"), config=config)
         except (BotoCoreError, ValueError) as error:
             raise ConfigError(f"Cannot use {address}: {address.scrub(str(error))}") from None
+        self._client.meta.events.register("before-call.s3.DeleteObjects", _add_md5)
         self._bucket = address.host
         self._readers, self._writers = Workers("s3-read", _READERS), Workers("s3-write", _WRITERS)
 
     def _each(self, workers: Workers, items: Sequence[Any], request: Callable[[Any], Any]) -> list[Any]:
-        """None stands for an object that is not there. After a failure the rest are not sent."""
+        """After a failure the rest are not sent."""
         failed = threading.Event()
 
         def send(item: Any, _: object) -> Any:
             try:
-                return None if failed.is_set() else _unless_absent(request, item)
+                return None if failed.is_set() else request(item)
             except Exception:
                 failed.set()
                 raise
@@ -66,12 +72,22 @@ class Bucket:
 
     def has(self, names: Sequence[str], renew: bool = False) -> list[bool]:
         workers = self._writers if renew else self._readers
-        heads = self._each(workers, names, lambda name: self._client.head_object(Bucket=self._bucket, Key=name))
-        return [head is not None for head in heads]
+        head = partial(_unless_absent, partial(self._client.head_object, Bucket=self._bucket))
+        return [answer is not None for answer in self._each(workers, names, head)]
 
     def get(self, names: Sequence[str], renew: bool = False) -> list[bytes | None]:
-        get = partial(self._client.get_object, Bucket=self._bucket)
-        return self._each(self._readers, names, lambda name: get(Key=name)["Body"].read())
+        return self._each(self._readers, names, self._download)
+
+    def _download(self, name: str, tries: int = _TRIES) -> bytes | None:
+        """boto3's retries end with the headers, so a connection that drops in the body is ours to try again."""
+        if (answer := _unless_absent(partial(self._client.get_object, Bucket=self._bucket), name)) is None:
+            return None
+        try:
+            return bytes(answer["Body"].read())
+        except (BotoCoreError, SSLError):
+            if tries == 1:
+                raise
+        return self._download(name, tries - 1)
 
     def put(self, items: Sequence[tuple[str, bytes | memoryview]], lasting: bool = False) -> None:
         put = partial(self._client.put_object, Bucket=self._bucket)
@@ -98,14 +114,16 @@ def _status(error: ClientError) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
 
 
-def _unless_absent(request: Callable[[Any], Any], item: Any) -> Any:
-    """A busy bucket answers a few requests in a thousand with a 500 or a 503, so each gets a second try."""
-    for tries_left in (1, 0):
-        try:
-            return request(item)
-        except ClientError as error:
-            if error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey"):
-                break
-            if _status(error) < 500 or not tries_left:
-                raise
-    return None
+def _unless_absent(request: Callable[..., Any], name: str) -> Any:
+    try:
+        return request(Key=name)
+    except ClientError as error:
+        if error.response.get("Error", {}).get("Code") in ("404", "NoSuchKey"):
+            return None
+        raise
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    """boto3 signs a deletion with a CRC, and many servers other than AWS still want this."""
+    md5 = hashlib.md5(params["body"], usedforsecurity=False)
+    params["headers"]["Content-MD5"] = base64.b64encode(md5.digest()).decode()

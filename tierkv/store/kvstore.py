@@ -133,6 +133,7 @@ class KVStore(Store):
             if tokens == load.claimed or all(chain.kind.chained for chain in prefix.chains):
                 break
         core.count(requested_tokens=prefix.tokens)
+        core.offer(prefix, tokens, pulled)
         return Loaded(tokens, load.count(tokens), tensors.result(self.layout, parts, tokens))
 
     def get(

@@ -59,6 +59,7 @@ class NamedStore(Store):
                     pulled = core.pull(prefix)
             with Load(core).claim(prefix, pulled=pulled) as load:
                 count = load.run([target])
+            core.offer(prefix, count, pulled)
             if group == 0:  # The other groups hold the same tokens, which would be counted twice.
                 core.count(requested_tokens=len(names) * page_tokens)
                 load.count(count, page_tokens)

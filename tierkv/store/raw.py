@@ -47,8 +47,9 @@ class RawStore:
     def claim(self, prefix: Prefix, limit: int | None, have: int) -> tuple[Hit, Reason | None]:
         """As `look`, but counts as a use of the hit, and starts to read it from disk. `by_tier` is past `have`."""
         with self._core.call(uses_device=True) as core:
-            with Load(core, have).claim(prefix, limit, core.pull(prefix, limit)) as load:
+            with Load(core, have).claim(prefix, limit, pulled := core.pull(prefix, limit)) as load:
                 hit = Hit(load.claimed, load.count(load.claimed))
+            core.offer(prefix, hit.tokens, pulled)
             core.count(requested_tokens=max(0, prefix.tokens - have))
             if core.recorder:
                 core.recorder.record("load", prefix, hit_tokens=hit.tokens)
