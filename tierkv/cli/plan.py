@@ -41,9 +41,10 @@ def _count(text: str) -> int:
 
 def configure_traffic(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("traffic").add_argument
-    add("trace", nargs="?", metavar="TRACE", help="JSON Lines, JSON or CSV, or - for standard input")
+    add("trace", nargs="?", metavar="TRACE", help="JSON Lines, JSON or CSV, a folder of them, or - for standard input")
     add("--workload", choices=_WORKLOADS, help="with no trace, one built-in workload (default: all three)")
-    add("--rate", type=positive, default=1.0, metavar="N", help="requests a second, if no trace says (default: 1)")
+    add("--rate", type=positive, metavar="N", help="requests a second, if no trace says (default: 1)")
+    add("--time-unit", choices=("s", "ms", "us", "ns"), help="of the times in the trace (default: by its kind)")
     add("--tokenizer", metavar="NAME_OR_FOLDER", help="for logs of text (default: the model's)")
     add("--block-tokens", type=_count, metavar="N", help="tokens in a block (default: by the kind of traffic)")
 
@@ -85,7 +86,7 @@ def load_traffic(args: argparse.Namespace, model: str | None = None) -> "Trace":
     from tierkv.traces.tokens import approximate_tokens, load_tokenizer
 
     if args.trace is None:
-        return make_workload([args.workload] if args.workload else list(_WORKLOADS), args.rate, args.block_tokens)
+        return make_workload([args.workload] if args.workload else list(_WORKLOADS), args.rate or 1, args.block_tokens)
     if args.workload:
         raise ConfigError("Give a trace or --workload, not both.")
     notes = []
@@ -100,7 +101,7 @@ def load_traffic(args: argparse.Namespace, model: str | None = None) -> "Trace":
         notes.append("Tokens are approximate: no tokenizer was given or found with the model (--tokenizer).")
         return approximate_tokens
 
-    trace = read_trace(args.trace, tokenizer, args.block_tokens, args.rate)
+    trace = read_trace(args.trace, tokenizer, args.block_tokens, args.rate, args.time_unit)
     trace.notes += notes
     return trace
 
@@ -157,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         chosen_by, plan = "knee", search.at_knee()
     found = figures(costs, curve, plan, chosen_by)
-    found |= {"warnings": wording.warnings(found), "assumptions": wording.assumptions(found, costs)}
+    found |= {"warnings": [*trace.warnings, *wording.warnings(found)], "assumptions": wording.assumptions(found, costs)}
 
     if args.json:
         print(json.dumps(found, indent=2))

@@ -1,70 +1,106 @@
 """Reads a trace: block hashes, a store's recording, token lists or logged chat requests."""
 
 import json
-import math
+import os
 import re
-from collections.abc import Callable, Hashable, Sequence
-from datetime import UTC, datetime
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
 
 from tierkv.errors import InputError
 from tierkv.keys import MAX_TOKENS
+from tierkv.planner.arrivals import Arrivals, number_in
 from tierkv.planner.progress import shown
 from tierkv.planner.trace import LOADS, LOW, ONLY_IF_MISSED, REQUEST, STORES, UNKNOWN, PinCall, Trace
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB
 from tierkv.traces.blocks import to_blocks
+from tierkv.traces.dialects import ANSWER, ENDING, OWN_IDS, SKIPPED, Fields, requests_of
 from tierkv.traces.files import name_of, open_lines
-from tierkv.traces.prompt import ENVELOPES, is_message, parse_prompt, show
-from tierkv.traces.records import HASHES, TEXTS, TIMES, TOKENS, field_name, is_length, records
+from tierkv.traces.prompt import SCOPE, parse_prompt, show
+from tierkv.traces.records import BLOCK_SIZES, HASHES, TEXTS, TOKENS, is_length, records
 from tierkv.traces.tokens import Tokenize
 
 MAX_TRACE_BYTES = 1024 * GIB
 _HASHED_BLOCK_TOKENS, _BLOCK_TOKENS = 512, 64
-_OUTPUTS = ("output_length", "output_tokens", "completion_tokens")
+_INPUTS = ("input_length", "input_tokens", "in")
+_OUTPUTS = ("output_length", "output_tokens", "completion_tokens", "out")
+_COLUMNS = (*HASHES, *TOKENS, *TEXTS, "text_input", "proxy_server_request")
 _OPS = {"request": REQUEST, "load": LOADS, "put": STORES, "pin": 0, "extend_pin": 0, "unpin": 0}
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+")
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-
-Fields = dict[str, Any]
+_TRACE_FILE = re.compile(r"[^.].*\.(jsonl?|ndjson|csv|tsv)(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
+_CUT_SHORT = ("litellm_truncated", "redacted-by-litellm", "<truncated due to size exceeding limit>")
+_TOLERANCE = 1.25
 
 
 def read_trace(
-    path: str, tokenizer: Callable[[], Tokenize], block_tokens: int | None = None, rate: float = 1.0
+    path: str,
+    tokenizer: Callable[[], Tokenize],
+    block_tokens: int | None = None,
+    rate: float | None = None,
+    time_unit: str | None = None,
 ) -> Trace:
-    """`tokenizer` is called if there is text. Lines with no times come at `rate` a second."""
-    reader = _Reader(name_of(path), cache(tokenizer), block_tokens, rate)
-    with open_lines(path, MAX_TRACE_BYTES) as lines:
-        for origin, record in shown(records(lines, (*HASHES, *TOKENS, *TEXTS)), "Reading"):
-            try:
-                reader.add(record, origin)
-            except InputError as error:
-                raise InputError(f"{origin}: {str(error).removeprefix(origin + ': ')}") from None
-    trace = reader.trace
+    """`path` may be a folder. `tokenizer` is called if there is text. Lines with no times come at `rate` a second."""
+    trace = Trace(name_of(path), block_tokens or 0)
+    arrivals = Arrivals(trace, rate, time_unit)
+    reader, files = _Reader(trace, cache(tokenizer), arrivals), _files(path, trace)
+    for file in shown(files, "Reading", " files") if len(files) > 1 else files:
+        with open_lines(file, MAX_TRACE_BYTES) as lines:
+            for origin, record in shown(records(lines, _COLUMNS), "Reading"):
+                for place, fields in _located(record, origin):
+                    try:
+                        reader.add(fields, place)
+                    except InputError as error:
+                        raise InputError(f"{place}: {str(error).removeprefix(place + ': ')}") from None
     if not any(flags & LOADS for flags in trace.flags) and any(trace.flags):
         trace.notes.append("The trace has no loads, so each put counts as a request.")
         for row, flags in enumerate(trace.flags):
             trace.flags[row] |= flags and LOADS
     if not trace.tips or not trace.of_requests(trace.tokens).any():
         raise InputError(f"{trace.name} holds no requests with tokens. Give JSON Lines or CSV, one request a line.")
-    trace.close()
+    reader.close()
+    arrivals.close()
+    trace.close(sort=arrivals.interleaved or len(files) > 1)
     return trace
 
 
+def _located(record: object, origin: str) -> Iterator[tuple[str, Fields]]:
+    try:
+        yield from requests_of(record, origin)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _files(path: str, trace: Trace) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    found = sorted(file for file in Path(path).rglob("*") if file.is_file())
+    found = [file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts)]
+    if not (files := [str(file) for file in found if _TRACE_FILE.fullmatch(file.name)]):
+        raise InputError(f"The folder {trace.name} has no file whose name ends in .json, .jsonl, .csv or .tsv.")
+    if others := [file.name for file in found if not _TRACE_FILE.fullmatch(file.name)]:
+        trace.warnings.append(
+            f"Files not read, as they are not named as JSON or CSV: {len(others):,}, as {others[0]!r}."
+        )
+    return files
+
+
 class _Reader:
-    """The first line settles the size of a block and the unit of time."""
+    """The first line settles the size of a block."""
 
-    def __init__(self, name: str, tokenizer: Callable[[], Tokenize], block_tokens: int | None, rate: float) -> None:
-        self.trace = Trace(name, block_tokens or 0)
-        self._tokenizer, self._rate = tokenizer, rate
-        self._is_timed: bool | None = None
-        self._per_second = 0.0
+    def __init__(self, trace: Trace, tokenizer: Callable[[], Tokenize], arrivals: Arrivals) -> None:
+        self.trace, self._tokenizer, self._arrivals = trace, tokenizer, arrivals
         self._before: dict[Hashable, Hashable] = {}  # The id that each stored id of a batch follows.
+        self._is_sized = bool(trace.block_tokens)
+        self._skipped, self._sessions = Counter[str](), set[object]()
+        self._cut_short = self._counted = self._logged = 0
 
-    def add(self, record: object, origin: str) -> None:
-        fields = _fields(record)
+    def add(self, fields: Fields, origin: str) -> None:
+        if SKIPPED in fields:
+            self._skipped[fields[SKIPPED]] += 1
+            return
         op = _choice(fields, "op", tuple(_OPS)) or "request"
         ids, tokens, scope = ((), 0, "") if op in ("extend_pin", "unpin") else self._blocks(fields, origin)
         flags = _OPS[op]
@@ -75,16 +111,42 @@ class _Reader:
         if ids and fields.get("batch") is True:
             ids = self._with_head(ids, is_stored=bool(flags & STORES))
             tokens = len(ids) * self.trace.block_tokens
+        output = _count(fields, *_OUTPUTS)
+        if isinstance(fields.get(ANSWER), str):
+            output = len(self._tokenizer()(parse_prompt(fields[ANSWER], origin)))
         self.trace.add(
-            self._seconds(fields),
+            self._arrivals.seconds(fields),
             ids,
             tokens,
             scope=scope,
             flags=flags,
             prompt_tokens=_count(fields, "prompt_tokens") if op == "put" else UNKNOWN,
-            output_tokens=_count(fields, *_OUTPUTS),
+            output_tokens=output,
+            ending=fields.get(ENDING),
             pin=_pin(fields, op, scope, ids),
         )
+
+    def close(self) -> None:
+        """Says what was left out, and where the file is at odds with itself."""
+        trace = self.trace
+        trace.notes += (f"{count:,} records are left out, as they {why}." for why, count in self._skipped.items())
+        if len(self._sessions) > 1:
+            trace.notes.append("Block ids hold only within a session, so no two sessions share even a system prompt.")
+        if not self._is_sized:
+            trace.warnings.append(
+                f"The trace gives neither the size of a block nor any prompt's length, so each id is taken for "
+                f"{trace.block_tokens:,} tokens. All figures scale with that (--block-tokens)."
+            )
+        if self._cut_short:
+            trace.warnings.append(
+                f"The logger cut short or redacted the text of {self._cut_short:,} requests, so their lengths and what "
+                "they share are wrong. Log whole prompts."
+            )
+        if self._logged and not 1 / _TOLERANCE < self._counted / self._logged < _TOLERANCE:
+            trace.warnings.append(
+                f"The log says that its prompts had {self._logged:,} tokens, but their text makes {self._counted:,}, "
+                "which the plan uses. Give --tokenizer, and check that the log has whole prompts."
+            )
 
     def _with_head(self, ids: Sequence[Hashable], is_stored: bool) -> list[Hashable]:
         """A batch of pages starts anywhere in its sequence. What lies before it is known from earlier lines."""
@@ -99,96 +161,58 @@ class _Reader:
         return whole
 
     def _block_tokens(self, fields: Fields, default: int) -> int:
-        given = _count(fields, "block_tokens")
+        given = _count(fields, *BLOCK_SIZES)
         size = self.trace.block_tokens = self.trace.block_tokens or (given if given > 0 else default)
         if given not in (UNKNOWN, size):
             raise InputError(f"its blocks have {given:,} tokens, not {size:,}. Plan one size of block at a time.")
+        self._is_sized |= given > 0
         return size
 
     def _blocks(self, fields: Fields, origin: str) -> tuple[Sequence[Hashable], int, str]:
-        scope = f"{fields.get('tenant', '')!r} {fields.get('model', '')!r}"
-        if key := next((key for key in HASHES if key in fields), None):
-            size, ids = self._block_tokens(fields, _HASHED_BLOCK_TOKENS), _list(fields, key, {int, str})
-            if (length := _count(fields, "input_length", "input_tokens")) == UNKNOWN:
-                length = min(len(ids) * size, MAX_TOKENS)
-            if not 0 <= len(ids) - length // size <= 1:
-                raise InputError(
-                    f"it has {len(ids):,} {key} for {length:,} tokens, and needs one for each {size:,}. "
-                    "If the blocks have another size, give --block-tokens."
-                )
-            return ids[: length // size], length, scope
-        size, prompt = self._block_tokens(fields, _BLOCK_TOKENS), fields.get("prompt")
+        scope = repr([fields.get(key, "") for key in SCOPE])
+        if OWN_IDS in fields:
+            self._sessions.add(fields[OWN_IDS])
+            scope += str(len(self._sessions))
+        key = next((key for key in HASHES if key in fields), None)
+        return *(self._hashed(fields, key) if key else self._tokenized(fields, origin)), scope
+
+    def _hashed(self, fields: Fields, key: str) -> tuple[Sequence[Hashable], int]:
+        size, ids = self._block_tokens(fields, _HASHED_BLOCK_TOKENS), _list(fields, key, {int, str})
+        if (length := _count(fields, *_INPUTS)) == UNKNOWN:
+            return ids[: MAX_TOKENS // size], min(len(ids) * size, MAX_TOKENS)
+        if not 0 <= len(ids) - length // size <= 1:
+            implied = f", which makes about {length / len(ids):,.0f} a block" if ids else ""
+            raise InputError(
+                f"it has {len(ids):,} {key} for {length:,} tokens{implied}, and needs one for each {size:,}. "
+                "If the blocks have another size, give --block-tokens."
+            )
+        self._is_sized = True
+        return ids[: length // size], length
+
+    def _tokenized(self, fields: Fields, origin: str) -> tuple[Sequence[Hashable], int]:
+        size, prompt, self._is_sized = self._block_tokens(fields, _BLOCK_TOKENS), fields.get("prompt"), True
         tokens: Sequence[Hashable]
         if key := next((key for key in TOKENS if key in fields and not is_length(fields[key])), None):
             tokens = _list(fields, key, {int})
         elif isinstance(prompt, list) and prompt and type(prompt[0]) is int:
             tokens = _list(fields, "prompt", {int})
         elif any(key in fields for key in TEXTS):
-            tokens = self._tokenizer()(parse_prompt(fields, origin))
+            tokens = self._tokenizer()(parsed := parse_prompt(fields, origin))
+            self._cut_short += any(mark in part.text for part in parsed.parts for mark in _CUT_SHORT)
         else:
             raise InputError(f'there is no "hash_ids", "messages", "prompt" or list of "tokens" in {show(fields)}.')
         if len(tokens) > MAX_TOKENS:
             raise InputError(f"a request may have {MAX_TOKENS:,} tokens, and this one has {len(tokens):,}.")
-        return memoryview(to_blocks(tokens, "", size).keys).cast("q"), len(tokens), scope
-
-    def _seconds(self, fields: Fields) -> float:
-        key = next((key for key in TIMES if key in fields), None)
-        if self._is_timed is None:
-            self._is_timed = key is not None
-            if key is None:
-                self.trace.notes.append(f"The trace has no times, so {self._rate:g} requests come a second (--rate).")
-        if self._is_timed != (key is not None):
-            raise InputError("some lines have a timestamp and others have none. Give it on all, or on none.")
-        if key is None:
-            return len(self.trace.tips) / self._rate
-        if (number := _number(value := fields[key])) is None:
-            return _date(key, value)
-        if not self._per_second:
-            since_1970 = (unit for unit in (1e9, 1e6, 1e3, 1) if 1e9 <= number / unit < 1e10)
-            self._per_second = next(since_1970, 0)
-            if not self._per_second:
-                self._per_second = 1e3 if key == "timestamp" else 1
-                unit = 'milliseconds. For seconds, name the field "time"' if key == "timestamp" else "seconds"
-                self.trace.notes.append(f'Each "{key}" is taken for {unit}.')
-        if not 0 <= number / self._per_second < 1e10:
-            raise InputError(f'"{key}" is {show(value)}, which is no time in the unit of the first line.')
-        return number / self._per_second
-
-
-def _fields(record: object) -> Fields:
-    """One flat object, out of the envelopes that batch files and proxies put round a request."""
-    if isinstance(record, list):
-        return {"prompt" if any(map(is_message, record[:1])) else "tokens": record}
-    if isinstance(record, str):
-        return {"prompt": record}
-    if not isinstance(record, dict):
-        raise InputError(f"{show(record)} is not a request. Give an object or a list of tokens.")
-    fields = {field_name(key): value for key, value in record.items() if value is not None}
-    for envelope in ENVELOPES:
-        if isinstance(fields.get(envelope), dict):
-            fields |= _fields(fields.pop(envelope))
-    for holder in (fields, fields.get("response")):
-        if isinstance(holder, dict) and isinstance(usage := holder.get("usage"), dict):
-            fields |= {key: usage[key] for key in _OUTPUTS if usage.get(key) is not None}
-    return fields
-
-
-def _number(value: object) -> float | None:
-    if isinstance(value, str):
-        value = re.sub(r"\D", "", value) if _GROUPED.fullmatch(value.strip()) else value.replace(",", ".")
-    elif type(value) not in (int, float):
-        return None
-    try:
-        number = float(value)  # type: ignore[arg-type]
-    except (ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
+        logged = next((number_in(fields[key]) for key in ("prompt_tokens", *_INPUTS) if key in fields), None)
+        if logged and logged > 0 and "op" not in fields:
+            self._counted, self._logged = self._counted + len(tokens), self._logged + int(logged)
+        return memoryview(to_blocks(tokens, "", size).keys).cast("q"), len(tokens)
 
 
 def _count(fields: Fields, *keys: str) -> int:
     for key in keys:
         if key in fields:
-            number = value if type(value := fields[key]) is int else _number(value)
+            number = value if type(value := fields[key]) is int else number_in(value)
             if number is None or number % 1 or not 0 <= number <= MAX_TOKENS:
                 raise InputError(f'"{key}" must be a whole number from 0 to {MAX_TOKENS:,}, not {show(value)}.')
             return int(number)
@@ -215,19 +239,9 @@ def _list(fields: Fields, key: str, types: set[type]) -> list[Hashable]:
     return value
 
 
-def _date(key: str, value: object) -> float:
-    try:
-        when = datetime.fromisoformat(str(value).strip().upper().removesuffix(" UTC"))
-        return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-    except ValueError:
-        raise InputError(
-            f'"{key}" must be a number or a time such as 2026-01-31T09:30:00Z, not {show(value)}.'
-        ) from None
-
-
 def _pin(fields: Fields, op: str, scope: str, ids: Sequence[Hashable]) -> PinCall | None:
     """A request with `pin` or `ttl` pins its prompt. The same prompt renews one pin."""
-    named, ttl = fields.get("pin", "ttl" in fields), _number(fields.get("ttl"))
+    named, ttl = fields.get("pin", "ttl" in fields), number_in(fields.get("ttl"))
     named = _TRUTHS.get(named.strip().lower(), named) if isinstance(named, str) else named
     if _OPS[op] and named in (False, "0"):
         return None

@@ -27,14 +27,19 @@ class PinCall:
 
 
 class Trace:
-    """Block 0 is the root. A row has `tokens // block_tokens` blocks, and `notes` say what was assumed of it."""
+    """Block 0 is the root. A row has `tokens // block_tokens` blocks, and `notes` say what was assumed of it.
+
+    `warnings` are the notes that could make a plan wrong. `endings` numbers the ways in which answers ended, from 1.
+    """
 
     def __init__(self, name: str, block_tokens: int) -> None:
         self.name, self.block_tokens = name, block_tokens
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self.parents = array("I", [0])
         self.times, self.flags, self.tips, self.tokens = array("d"), array("B"), array("I"), array("I")
-        self.prompt_tokens, self.output_tokens = array("i"), array("i")
+        self.prompt_tokens, self.output_tokens, self.endings = array("i"), array("i"), array("I")
+        self._endings: dict[str, int] = {}
         self.pins: dict[int, PinCall] = {}  # By row. A pin follows the row's load and put.
         self._numbers: dict[tuple[Hashable, Hashable], int] = {}
 
@@ -48,6 +53,7 @@ class Trace:
         flags: int = REQUEST,
         prompt_tokens: int = UNKNOWN,
         output_tokens: int = UNKNOWN,
+        ending: str | None = None,
         pin: PinCall | None = None,
     ) -> None:
         """An id need only tell a block from its siblings. Sequences of different scopes share nothing."""
@@ -70,20 +76,28 @@ class Trace:
         self.tokens.append(tokens)
         self.prompt_tokens.append(prompt_tokens)
         self.output_tokens.append(output_tokens)
+        self.endings.append(self._endings.setdefault(ending, len(self._endings) + 1) if ending else 0)
 
-    def close(self) -> None:
+    def close(self, sort: bool = False) -> None:
         """Makes the times start at zero and never go back. Nothing can be added afterwards."""
         self._numbers.clear()
         times = np.asarray(self.times)
-        if times[0] > times[-1] and (times[:-1] >= times[1:]).all():
+        if sort:
+            self._reorder(np.argsort(times, kind="stable"))
+        elif times[0] > times[-1] and (times[:-1] >= times[1:]).all():
             self.notes.append("The newest line comes first, so the lines are replayed from the last.")
-            self.pins = {len(times) - 1 - row: call for row, call in self.pins.items()}
-            for column in (self.times, self.flags, self.tips, self.tokens, self.prompt_tokens, self.output_tokens):
-                column.reverse()
+            self._reorder(np.arange(len(times))[::-1])
         latest = np.maximum.accumulate(times)
         if late := int((times < latest).sum()):
             self.notes.append(f"Lines are replayed in the file's order, though {late:,} are earlier than one above.")
         times[:] = latest - times.min()
+
+    def _reorder(self, rows: NDArray[np.int64]) -> None:
+        places = np.argsort(rows)
+        self.pins = {int(places[row]): call for row, call in self.pins.items()}
+        for name in ("times", "flags", "tips", "tokens", "prompt_tokens", "output_tokens", "endings"):
+            column = np.asarray(getattr(self, name))
+            column[:] = column[rows]
 
     def chain(self, row: int) -> list[int]:
         blocks, block, parents = [], self.tips[row], self.parents

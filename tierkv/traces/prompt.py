@@ -10,7 +10,9 @@ from tierkv.errors import InputError
 # Roles of the parts that are not chat messages. The space keeps them apart from any role in a log.
 TEXT, TOOLS = " text", " tools"
 # What batch files and proxies put round a request.
-ENVELOPES = ("request", "body", "params")
+ENVELOPES = ("request", "body", "params", "payload")
+# Requests share blocks only if all of these are equal.
+SCOPE = ("tenant", "model", "cache_salt")
 
 _BODIES = ("messages", "prompt", "text")
 _MEDIA = {"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"}
@@ -50,7 +52,7 @@ def parse_prompt(record: object, origin: str) -> Prompt:
             request |= _fold_keys(request[envelope])
     if "input" in request and not any(isinstance(request.get(key), str | list) for key in _BODIES):
         request |= _as_chat(request)
-    scope = json.dumps([str(request.get(key, "")) for key in ("tenant", "model")])
+    scope = json.dumps([str(request.get(key, "")) for key in SCOPE])
     key = next((key for key in _BODIES if key in request), None)
     if key is None:
         raise InputError(f"there is no prompt in {show(record)}. {_FORMS}")
@@ -124,5 +126,5 @@ def _dump(value: object) -> str:
 
 
 def show(value: object) -> str:
-    text = json.dumps(value)
+    text = json.dumps(value, default=lambda _: None)
     return text if len(text) <= 80 else text[:77] + "..."

@@ -13,9 +13,11 @@ from tierkv.traces.prompt import is_message
 
 HASHES = ("hash_ids", "hashes")
 TOKENS = ("tokens", "token_ids", "input_ids", "prompt_token_ids")
-TIMES = ("timestamp", "time", "created", "created_at")
+STARTS = ("starttime", "start_time")
+TIMES = (*STARTS, "timestamp", "time", "t", "created", "created_at")
+BLOCK_SIZES = ("block_tokens", "block_size")
 TEXTS = ("messages", "prompt", "text", "input")
-_WRAPPERS = ("requests", "trace", "records", "data")
+WRAPPERS = ("requests", "trace", "records", "data")
 _TITLE_LINES = _SAMPLE_ROWS = 20
 _SEPARATORS = ",;\t|"
 _TABLE = re.compile(rf'(?:"(?:[^"\\]|\\.)*+"|[^"{_SEPARATORS}]*+)[{_SEPARATORS}]')
@@ -63,8 +65,8 @@ def _json_records(lines: Lines, columns: Sequence[str]) -> Records:
     values = json_values(lines)
     head = list(islice(values, 2))
     whole = head[0][1] if len(head) == 1 else None
-    if isinstance(whole, dict) and not {*columns} & {*map(field_name, whole)}:
-        whole = next((v for key, v in whole.items() if field_name(key) in _WRAPPERS and isinstance(v, list)), None)
+    if isinstance(whole, dict) and not {*columns, *BLOCK_SIZES, "hash_id_scope"} & {*map(field_name, whole)}:
+        whole = next((v for key, v in whole.items() if field_name(key) in WRAPPERS and isinstance(v, list)), None)
     if isinstance(whole, list) and not any(type(item) is int or is_message(item) for item in whole[:1]):
         return ((f"item {number}", value) for number, value in enumerate(whole, 1))
     return ((f"line {line}", value) for line, value in chain(head, values))

@@ -1,0 +1,123 @@
+"""When each request of a trace came, and the numbers in a file as people write them."""
+
+import math
+import re
+from collections.abc import Hashable
+from datetime import UTC, datetime
+
+from tierkv.errors import InputError
+from tierkv.planner.trace import Trace
+from tierkv.traces.dialects import IN_SECONDS, SESSION, Fields
+from tierkv.traces.prompt import show
+from tierkv.traces.records import STARTS, TIMES
+
+UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_PAUSE_SECONDS = 30
+_UNLIKELY_RATE = 200
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+")
+
+
+def number_in(value: object) -> float | None:
+    if isinstance(value, str):
+        value = re.sub(r"\D", "", value) if _GROUPED.fullmatch(value.strip()) else value.replace(",", ".")
+    elif type(value) not in (int, float):
+        return None
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+class Arrivals:
+    """The first line settles the unit of time. `interleaved` is whether the file's order is not that of arrival."""
+
+    def __init__(self, trace: Trace, rate: float | None, unit: str | None) -> None:
+        self._trace, self._rate = trace, rate
+        self._per_second = UNITS[unit] if unit else 0.0
+        self._is_timed: bool | None = None
+        self._last: dict[Hashable, float] = {}  # The time of each session's latest request.
+        self._starts: dict[Hashable, float] = {}  # Of the sessions that each count from zero.
+        self._guessed = self._paused = self.interleaved = False
+
+    def seconds(self, fields: Fields) -> float:
+        key = next((key for key in TIMES if key in fields), None)
+        session = fields.get(SESSION) or (str(fields["session_id"]) if "session_id" in fields else None)
+        if key is None and session in self._last and (SESSION in fields or "delay" in fields):
+            self.interleaved, self._paused = True, self._paused or "delay" not in fields
+            seconds = self._last[session] + _delay(fields)
+        else:
+            self._check_timed(key is not None)
+            seconds = self._time(key, fields) if key else self._by_rate()
+            self.interleaved |= SESSION in fields or key in STARTS
+            if key == "t" and SESSION in fields and seconds < 1e9:
+                seconds += self._starts.setdefault(session, self._by_rate() if self._rate else 0)
+        if session is not None:
+            self._last[session] = seconds
+        return seconds
+
+    def _by_rate(self) -> float:
+        return len(self._trace.tips) / (self._rate or 1)
+
+    def _check_timed(self, is_timed: bool) -> None:
+        if self._is_timed is None:
+            self._is_timed = is_timed
+        if self._is_timed != is_timed:
+            raise InputError("some lines have a timestamp and others have none. Give it on all, or on none.")
+
+    def _time(self, key: str, fields: Fields) -> float:
+        if (number := number_in(value := fields[key])) is None:
+            return _date(key, value)
+        if not self._per_second:
+            since_1970 = (unit for unit in UNITS.values() if 1e9 <= number / unit < 1e10)
+            self._per_second = next(since_1970, 0)
+            if not self._per_second:
+                self._guessed = key == "timestamp" and IN_SECONDS not in fields
+                self._per_second, unit = (1e3, "milliseconds") if self._guessed else (1, "seconds")
+                self._trace.notes.append(f'Each "{key}" is taken for {unit} (--time-unit).')
+        if not 0 <= number / self._per_second < 1e10:
+            raise InputError(f'"{key}" is {show(value)}, which is no time in the unit of this trace (--time-unit).')
+        return number / self._per_second
+
+    def close(self) -> None:
+        """Says what was made up."""
+        trace, rate = self._trace, self._rate or 1
+        if not self._is_timed:
+            said = trace.notes if self._rate else trace.warnings
+            said.append(f"The trace has no times, so {rate:g} requests come a second (--rate).")
+        if self._paused:
+            trace.warnings.append(
+                f"The trace does not say when a session's next turn comes, so it is {_PAUSE_SECONDS} s later. The "
+                "room that sessions need grows with that pause."
+            )
+        if len(self._starts) > 1 and self._rate:
+            trace.notes.append(f"Sessions start one after another, so that {rate:g} requests come a second (--rate).")
+        elif len(self._starts) > 1:
+            trace.warnings.append(
+                f"Each of the {len(self._starts):,} sessions counts its time from zero, so all start at once. Give "
+                "--rate, in requests a second, to spread them out."
+            )
+        span = max(trace.times) - min(trace.times)
+        if self._guessed and span and len(trace.times) > _UNLIKELY_RATE * max(span, 1):
+            trace.warnings.append(
+                f"If the times are milliseconds, {len(trace.times) / span:,.0f} requests come a second. If they are "
+                "seconds, give --time-unit s."
+            )
+
+
+def _delay(fields: Fields) -> float:
+    if "delay" not in fields:
+        return _PAUSE_SECONDS
+    if (delay := number_in(fields["delay"])) is None or not 0 <= delay < 1e12:
+        raise InputError(f'"delay" must be a number of milliseconds, not {show(fields["delay"])}.')
+    return delay / 1000
+
+
+def _date(key: str, value: object) -> float:
+    try:
+        when = datetime.fromisoformat(str(value).strip().upper().removesuffix(" UTC"))
+        return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+    except ValueError:
+        raise InputError(
+            f'"{key}" must be a number or a time such as 2026-01-31T09:30:00Z, not {show(value)}.'
+        ) from None
