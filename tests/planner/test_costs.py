@@ -62,6 +62,15 @@ def test_prefill_grows_with_the_square_of_the_length_and_falls_with_ranks(costs)
     assert costs(model, speed=None).prefill(np.array([2000])) == pytest.approx([2 + 2])
 
 
+def test_a_window_bounds_the_work_of_attention(costs):
+    model = Model("test", 1, token_flops=1, near_flops=((100, 450e6),))
+    assert costs(model, speed=None).prefill(np.array([50, 1000])) == pytest.approx([1250e-6, 95_000e-6])
+
+
+def test_each_rank_loads_all_of_a_latent_that_is_stored_once(costs):
+    assert costs(Model("test", 10**6, ranks=8, copies=8)).reload(np.array([[0, 100, 0]])) == pytest.approx([0.019])
+
+
 def test_a_month_of_hardware_and_gpu_time(costs):
     found = costs().appraise(Sizes(10e9, 100e9, 1000e9), Work(1800, 90_000, 45e9))
     assert found.hardware == pytest.approx({"gpu": 146, "host": 20, "disk": 2})

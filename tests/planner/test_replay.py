@@ -60,6 +60,13 @@ def test_writing_on_eviction_spares_the_disk_what_never_leaves_memory():
     assert replay(trace, Setup(BYTE, write="on_eviction"), sizes).written_bytes == 20 * BLOCK
 
 
+def test_as_in_vllm_a_window_and_a_state_are_stored_only_where_prompts_end_or_part():
+    setup = Setup(Model("test", 1, window_bytes=100, window=128, state_bytes=7000), retention=0)
+    outcome = replay(trace_of([[1, 2, 3], [1, 2, 3, 4], [1, 5], [1, 6]]), setup, Sizes(disk=2**30))
+    assert outcome.hits.sum(axis=1).tolist() == [0, 3 * BLOCK, 0, BLOCK]
+    assert outcome.written_bytes == 6 * BLOCK + 5 * (12_800 + 7000)
+
+
 def test_idle_blocks_are_gone():
     trace, sizes = trace_of([[1], [2], [1], [3], [4], [5], [1]], seconds=10), Sizes(host=100 * BLOCK)
     assert replay(trace, Setup(BYTE, max_idle=25), sizes).hits.sum(axis=1).tolist() == [0, 0, BLOCK, 0, 0, 0, 0]

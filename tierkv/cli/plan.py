@@ -39,6 +39,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _retention(text: str) -> int | None:
+    return None if text.lower() == "all" else 0 if text == "0" else _count(text)
+
+
 def configure_traffic(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("traffic").add_argument
     add("trace", nargs="?", metavar="TRACE", help="JSON Lines, JSON or CSV, a folder of them, or - for standard input")
@@ -55,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add, either = group.add_argument, group.add_mutually_exclusive_group().add_argument
     either("--model", metavar="NAME_OR_CONFIG", help="a hub name, a config.json, or a folder with one")
     either("--bytes-per-token", metavar="SIZE", help="the KV of a token, over all layers and ranks")
-    add("--kv-dtype", metavar="DTYPE", help="bf16, fp16, fp32 or fp8 (default: the model's)")
+    add("--kv-dtype", metavar="DTYPE", help="bf16, fp16, fp32, fp8 or nvfp4 (default: the model's)")
     add("--ranks", type=_count, default=1, metavar="N", help="tensor-parallel ranks (default: 1)")
     add("--prefill-speed", type=positive, metavar="N", help="tokens a second (default: from the model's flops)")
 
@@ -68,6 +72,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     policies = ("lru", "adaptive", "optimal")
     add("--policy", type=str.lower, choices=policies, default=Settings().eviction, help="(default: %(default)s)")
     add("--write", choices=("behind", "on_eviction"), default="behind", help="as the store's setting")
+    add(
+        "--retention",
+        type=_retention,
+        default=0,
+        metavar="TOKENS",
+        help="keep windows and states so often, or `all` (default: as vLLM, where prompts end or part)",
+    )
     add("--max-idle", type=positive, metavar="SECONDS", help="as the store's setting")
     add(
         "--disk-ratio", type=positive, metavar="N", help="bytes of KV in a byte of disk (default: from the dtype, or 1)"
@@ -107,7 +118,8 @@ def load_traffic(args: argparse.Namespace, model: str | None = None) -> "Trace":
 
 
 def _model(args: argparse.Namespace) -> "Model":
-    from tierkv.planner.model import EXAMPLE, Model, describe, parse_dtype, read_config
+    from tierkv.planner.configuration import read_config
+    from tierkv.planner.model import EXAMPLE, Model, describe, parse_dtype
 
     if args.bytes_per_token is not None:
         if not 0 < (nbytes := parse_size(args.bytes_per_token, "--bytes-per-token")) <= GIB:
@@ -141,9 +153,9 @@ def run(args: argparse.Namespace) -> int:
     hardware = load_sheet("hardware", args.profile or (profile_path() if profile_path().exists() else None))
     prices, model = load_sheet("prices", args.prices), _model(args)
     ratio = disk_ratio(hardware["compression"][model.dtype.partition("_")[0]]) if model.dtype else 1.0
-    setup = Setup(model, args.policy, args.disk_ratio or ratio, args.write, args.max_idle)
+    setup = Setup(model, args.policy, args.disk_ratio or ratio, args.write, args.max_idle, retention=args.retention)
     trace = load_traffic(args, args.model)
-    for name, least in setup.block_bytes(trace.block_tokens)._asdict().items():
+    for name, least in setup.block_bytes(trace)._asdict().items():
         if 0 < named.get(name, 0) < least:
             raise ConfigError(f"--{name} {getattr(args, name)} is smaller than one block, {format_size(least)}.")
 
@@ -158,7 +170,10 @@ def run(args: argparse.Namespace) -> int:
     else:
         chosen_by, plan = "knee", search.at_knee()
     found = figures(costs, curve, plan, chosen_by)
-    found |= {"warnings": [*trace.warnings, *wording.warnings(found)], "assumptions": wording.assumptions(found, costs)}
+    found |= {
+        "warnings": [*model.warnings, *trace.warnings, *wording.warnings(found)],
+        "assumptions": wording.assumptions(found, costs),
+    }
 
     if args.json:
         print(json.dumps(found, indent=2))

@@ -51,26 +51,35 @@ class Costs:
         self.seconds = max(trace.seconds, 1.0)
         self.per_month = MONTH_HOURS * 3600 / self.seconds
         model = setup.model
+        self._near_seconds: list[tuple[int, float]] = []
         if speed or not model.token_flops:
             self.token_seconds, self._pair_seconds = 1 / (speed or hardware["prefill"]["tokens_per_second"]), 0.0
         else:
             flops = hardware["prefill"]["tflops"] * 1e12 * model.ranks
             self.token_seconds, self._pair_seconds = model.token_flops / flops, model.pair_flops / flops
+            self._near_seconds = [(reach, each / flops) for reach, each in model.near_flops]
         lanes = model.ranks, model.ranks, 1
         self.read_speeds = np.array([hardware[name]["read_gb_s"] * GB for name in TIER_NAMES]) * lanes
+        # What is stored once and needed by several ranks crosses the link of each.
+        self.token_read_seconds = model.full_bytes * np.array([model.copies, model.copies, 1]) / self.read_speeds
+        self._once_read_seconds = np.array([model.snapshot_copies, model.snapshot_copies, 1]) / self.read_speeds
         self._latencies = np.array([hardware[name]["latency_ms"] / 1000 for name in TIER_NAMES])
         self.mean_token_seconds = float(self.prefill(self.tokens).sum() / self.tokens.sum())
 
     def prefill(self, tokens: NDArray[np.int64]) -> Seconds:
-        return tokens.astype(np.float64) * (self.token_seconds + self._pair_seconds / 2 * tokens)
+        seconds = tokens.astype(np.float64) * (self.token_seconds + self._pair_seconds / 2 * tokens)
+        for reach, each in self._near_seconds:
+            near = np.minimum(tokens, reach)
+            seconds += each * near * (tokens - near / 2)
+        return seconds
 
     def reload(self, hits: NDArray[np.uint32]) -> Seconds:
         """The window and the state come once, from the slowest tier that has a part in the hit."""
         model, tokens = self.setup.model, hits.sum(axis=1, dtype=np.int64)
         slowest = len(TIER_NAMES) - 1 - (hits[:, ::-1] > 0).argmax(axis=1)
         once = np.minimum(tokens, model.window) * model.window_bytes + model.state_bytes
-        start = self._latencies[slowest] + once / self.read_speeds[slowest]
-        return np.where(tokens, start + (hits * (model.full_bytes / self.read_speeds)).sum(axis=1), 0)
+        start = self._latencies[slowest] + once * self._once_read_seconds[slowest]
+        return np.where(tokens, start + (hits * self.token_read_seconds).sum(axis=1), 0)
 
     def spared(self, hits: NDArray[np.uint32]) -> Seconds:
         return self.prefill(hits.sum(axis=1, dtype=np.int64)) - self.reload(hits)

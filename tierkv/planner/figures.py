@@ -26,7 +26,7 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str) -> Figures:
     total, by_tier = int(costs.tokens.sum()), outcome.hits.sum(axis=0, dtype=np.int64).tolist()
     cold, spared = costs.prefill(costs.tokens), costs.spared(outcome.hits)
     appraisal = costs.appraise(sizes, costs.work(outcome))
-    block_bytes = setup.block_bytes(trace.block_tokens).host
+    block_bytes = setup.block_bytes(trace).host
 
     def point(blocks: int) -> dict[str, float]:
         tokens = curve.hit_tokens(blocks)

@@ -16,7 +16,7 @@ from tierkv.directory import matching
 from tierkv.directory.directory import Directory, Policy
 from tierkv.directory.loading import Loading
 from tierkv.directory.pages import PagePool, page_size
-from tierkv.directory.storing import Offer
+from tierkv.directory.storing import Offer, Retention
 from tierkv.directory.tier import Capacities, Move
 from tierkv.disk.budget import Budget
 from tierkv.errors import ConfigError, PinError
@@ -49,25 +49,32 @@ def disk_ratio(compression: float) -> float:
 
 @dataclass(frozen=True)
 class Setup:
-    """All but the sizes. `disk_ratio` is the bytes of KV that a byte of the disk tier holds."""
+    """All but the sizes. `disk_ratio` is the bytes of KV that a byte of the disk tier holds.
+
+    Windows and states are kept everywhere, as a `KVStore` does, or with a `retention` only where vLLM keeps them.
+    """
 
     model: Model
     policy: str = "lru"
     disk_ratio: float = 1.0
     write: str = "behind"
     max_idle: float | None = None
-    state_tokens: int = 256
+    state_tokens: int | None = None
+    retention: int | None = None
 
     def groups(self, block_tokens: int) -> list[tuple[Group, int]]:
         """Each group's reach and block, with the bytes of that block. The first is full attention, or the spine."""
-        model, step = self.model, -(-self.state_tokens // block_tokens) * block_tokens
+        model = self.model
         groups: list[tuple[Group, int]] = [
             (Latent(layers=1, width=1, block_tokens=block_tokens), model.full_bytes * block_tokens or 1)
         ]
         if model.window_bytes:
-            window = Latent(layers=1, width=1, block_tokens=block_tokens, window=model.window)
-            groups.append((window, model.window_bytes * block_tokens))
+            window, tokens = Latent(layers=1, width=1, block_tokens=block_tokens, window=model.window), block_tokens
+            if self.retention is not None:  # A trace's blocks may be longer than the engine's, or than the window.
+                tokens = model.window_tokens // -(-(model.window - 1) // block_tokens)
+            groups.append((window, model.window_bytes * tokens))
         if model.state_bytes:
+            step = max(1, round((self.state_tokens or model.page_tokens) / block_tokens)) * block_tokens
             groups.append((Recurrent(layers=1, width=1, block_tokens=step), model.state_bytes))
         if (largest := max(max(nbytes, self.record_bytes(nbytes)) for _, nbytes in groups)) > _MAX_BLOCK_BYTES:
             raise ConfigError(
@@ -84,11 +91,19 @@ class Setup:
     def record_bytes(self, nbytes: int) -> int:
         return max(1, round(nbytes / self.disk_ratio))
 
-    def block_bytes(self, block_tokens: int) -> Sizes:
+    def block_bytes(self, trace: Trace) -> Sizes:
         """What a block of the trace takes in each tier, with its share of the windows and states."""
-        costs = self.pages(block_tokens).cost, self.record_bytes
-        groups = self.groups(block_tokens)
-        memory, disk = (math.ceil(sum(c(n) * block_tokens / g.block_tokens for g, n in groups)) for c in costs)
+        size = trace.block_tokens
+        points = trace.ends_per_block + (size / self.retention if self.retention else 0)
+
+        def share(group: Group) -> float:
+            everywhere = size / group.block_tokens
+            if self.retention is None or not group.reach:
+                return everywhere
+            return min(everywhere, points * -(-group.reach // group.block_tokens))
+
+        costs = self.pages(size).cost, self.record_bytes
+        memory, disk = (math.ceil(sum(cost(n) * share(group) for group, n in self.groups(size))) for cost in costs)
         return Sizes(memory, memory, disk)
 
 
@@ -153,6 +168,7 @@ class _Driver:
         transit = _TRANSIT_BLOCKS * max(pages.cost(kind.nbytes) for _, kind in self._groups) if sizes.disk else 0
         policy = Policy(
             write_through=setup.write == "behind",
+            retention=Retention(setup.retention, keep_rest=False),
             max_idle=setup.max_idle,
             eviction="lru" if is_optimal else setup.policy,
         )

@@ -36,11 +36,11 @@ class Search:
 
     def __init__(self, costs: Costs, curve: Curve, fixed: Mapping[str, int]) -> None:
         self._costs, self._curve, self._fixed = costs, curve, fixed
-        trace, model = costs.trace, costs.setup.model
-        self._block_bytes = costs.setup.block_bytes(trace.block_tokens)
+        trace = costs.trace
+        self._block_bytes = costs.setup.block_bytes(trace)
         stored = np.asarray(trace.tokens)[np.asarray(trace.flags) & STORES > 0] // trace.block_tokens
         self._stored_blocks = int(stored.sum(dtype=np.int64))
-        self._gains = (costs.mean_token_seconds - model.full_bytes / costs.read_speeds).tolist()
+        self._gains = (costs.mean_token_seconds - costs.token_read_seconds).tolist()
         self._pays = [costs.break_even(tier) is not None and gain > 0 for tier, gain in enumerate(self._gains)]
 
     def _play(self, sizes: Sizes) -> Plan:

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,6 +110,13 @@ class Trace:
     def of_requests(self, column: "array[int]") -> NDArray[np.int64]:
         """A column without the rows that only store or pin."""
         return np.array(np.asarray(column)[np.asarray(self.flags) & LOADS > 0], np.int64)
+
+    @cached_property
+    def ends_per_block(self) -> float:
+        """The share of the distinct blocks at which a prompt ends, or sequences part."""
+        is_end = np.bincount(np.asarray(self.parents)[1:], minlength=len(self.parents)) > 1
+        is_end[np.asarray(self.tips)] = True
+        return float(is_end[1:].sum() / max(1, len(is_end) - 1))
 
     @property
     def seconds(self) -> float:

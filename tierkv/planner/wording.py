@@ -124,8 +124,9 @@ def assumptions(found: Figures, costs: Costs) -> list[str]:
     if model.window_bytes:
         kv.append(f"{format_size(model.window_bytes)} a token in windows of {model.window:,}")
     if model.state_bytes:
-        every = setup.groups(trace["block_tokens"])[-1][0].block_tokens
-        kv.append(f"{format_size(model.state_bytes)} of state every {every:,} tokens")
+        kv.append(f"{format_size(model.state_bytes)} of state at multiples of {model.page_tokens:,} tokens")
+    kept = "everywhere" if setup.retention is None else "where prompts end or part, as vLLM keeps them"
+    kept += f", and every {setup.retention:,} tokens" if setup.retention else ""
     speeds = ", ".join(f"{name} {speed / 1e9:,g}" for name, speed in zip(TIER_WORDS, costs.read_speeds, strict=True))
     return [
         f"Traffic: {trace['name']}, {trace['requests']:,} requests and {found['input_tokens']:,} input tokens in "
@@ -133,7 +134,10 @@ def assumptions(found: Figures, costs: Costs) -> list[str]:
         "this traffic round the clock.",
         *costs.trace.notes,
         f"Model: {model.name}. KV is {' + '.join(kv)}{f' in {model.dtype}' if model.dtype else ''}"
-        f"{f', and all sizes are totals over {model.ranks} ranks' if model.ranks > 1 else ''}.",
+        f"{f', and all sizes are totals over {model.ranks} ranks' if model.ranks > 1 else ''}."
+        + f" A token meets {model.token_flops / 2e9:.3g} billion weights."
+        * bool(model.token_flops),
+        *[f"Windows and states are stored {kept} (--retention)."] * bool(model.window_bytes or model.state_bytes),
         f"Prefill: {1 / costs.mean_token_seconds:,.0f} tokens a second on these prompts (--prefill-speed). No request "
         "queues, and the GPU waits for each reload.",
         f"Hardware: {costs.hardware.about}. Reloads in GB/s: {speeds} (--profile).",
