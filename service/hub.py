@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tierkv.cipher import Keyring
@@ -44,12 +45,14 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-def _disk_bytes(settings: Settings) -> int:
-    if settings.path is None or settings.disk is not None:
-        return settings.disk or 0
-    with contextlib.suppress(FolderError), contextlib.closing(Folder(settings.path, False, None)) as folder:
+def _recorded_cap(path: Path) -> int:
+    with contextlib.suppress(FolderError), contextlib.closing(Folder(path, False, None)) as folder:
         return max(folder.recorded_cap or 0, 0) or DEFAULT_DISK_BYTES
     return DEFAULT_DISK_BYTES
+
+
+def _disk_bytes(settings: Settings) -> int:
+    return sum(map(_recorded_cap, settings.paths)) if settings.disk is None else settings.disk
 
 
 def _quotas(service: ServiceSettings, room: int) -> dict[str, Quota]:

@@ -63,6 +63,7 @@ class Meter:
             return asdict(whole) | {"tenants": quotas}
         hits, own = self._hits[caller.tenant], quotas[caller.tenant]
         return {field.name: 0 for field in fields(Stats)} | {
+            "drives": [],
             "tiers": {name: asdict(TierStats(hit_tokens=hits[name])) for name in whole.tiers},
             "requested_tokens": self._requested[caller.tenant],
             "hit_tokens": sum(hits[name] for name in whole.tiers),
@@ -72,12 +73,15 @@ class Meter:
 
     def collect(self) -> Iterator[Metric]:
         stats = asdict(self._hub.store.stats())
-        tiers, quotas = stats.pop("tiers"), self._hub.catalog.accounts()
+        tiers, drives, quotas = stats.pop("tiers"), stats.pop("drives"), self._hub.catalog.accounts()
         del stats["hit_tokens"]  # The tiers have it.
         for name, value in (stats | {"lookup_tokens": self._looked_up, "lookup_hit_tokens": self._found}).items():
             yield _family(name, name in _GAUGES, "", {"": value})
         for name in (field.name for field in fields(TierStats)):
             yield _family(name, name in _GAUGES, "tier", {tier: row[name] for tier, row in tiers.items()})
+        for name, is_gauge in {"used_bytes": True, "cap_bytes": True, "written_bytes": False, "errors": False}.items():
+            yield _family(f"drive_{name}", is_gauge, "path", {row["path"]: row[name] for row in drives})
+        yield _family("drive_up", True, "path", {row["path"]: int(row["health"] in ("ok", "full")) for row in drives})
         for name in next(iter(quotas.values()), ()):
             yield _family(f"tenant_{name}", True, "tenant", {tenant: row[name] for tenant, row in quotas.items()})
         yield _family("misses", False, "reason", {reason.value: count for reason, count in list(self.reasons.items())})

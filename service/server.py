@@ -88,7 +88,7 @@ def open_server(settings: AllSettings, device: Device | None = None) -> Iterator
         hub = stack.enter_context(contextlib.closing(Hub(settings.service, settings.store, device)))
         gateway = None
         if settings.gateway.model or settings.gateway.upstream:
-            path, keys = hub.settings.path, hub.settings.encryption_keys
+            path, keys = next(iter(hub.settings.paths), None), hub.settings.encryption_keys
             gateway = open_gateway(settings.gateway, hub.open_for_gateway, path, keys)
             stack.callback(gateway.close)
         server = Server(make_app(hub, settings.service, gateway), settings.service, listener)

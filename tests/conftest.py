@@ -1,5 +1,7 @@
 import os
+from functools import partial
 
+import lmdb
 import pytest
 import torch
 
@@ -8,6 +10,8 @@ from tests.support.rigs import CpuRig, CudaRig, LateRig
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["DO_NOT_TRACK"] = "1"
+# Only a power cut can tell, and tests/torture makes those in processes of its own. It saves minutes of waiting.
+lmdb.open = partial(lmdb.open, sync=False)
 
 _RIGS = {"cpu": CpuRig, "late": LateRig, "cuda": CudaRig}
 _CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -19,7 +19,7 @@ from tierkv.errors import (
 )
 from tierkv.expiry import Expiry, Sliding, Until
 from tierkv.layout import Attention, Latent, Layout, Recurrent
-from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Reason, Stats, TierStats
+from tierkv.results import DriveStats, Explanation, Hit, Loaded, Pin, Priority, Reason, Stats, TierStats
 
 if TYPE_CHECKING:
     from tierkv.client.store import connect
@@ -31,6 +31,7 @@ __all__ = [
     "ConfigError",
     "DeviceError",
     "DiskError",
+    "DriveStats",
     "Error",
     "Expiry",
     "Explanation",

@@ -108,6 +108,18 @@ class TierStats:
 
 
 @dataclass(frozen=True)
+class DriveStats:
+    """`health` is "ok", "full", "failing", "stalled" or "missing". Bytes are those of records, as they lie on disk."""
+
+    path: str
+    health: str
+    used_bytes: int = 0
+    cap_bytes: int = 0
+    written_bytes: int = 0
+    errors: int = 0
+
+
+@dataclass(frozen=True)
 class Stats:
     """What the store holds now, and counts since it was opened."""
 
@@ -126,3 +138,4 @@ class Stats:
     file_bytes: int
     remote_errors: int = 0
     remote_dropped_blocks: int = 0
+    drives: tuple[DriveStats, ...] = ()

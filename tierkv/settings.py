@@ -1,11 +1,13 @@
 """The settings of a store."""
 
 import difflib
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from tierkv.cipher import parse_keys
@@ -13,6 +15,8 @@ from tierkv.errors import ConfigError
 from tierkv.sizes import GIB, parse_size
 
 DEFAULT_DISK_BYTES = 20 * GIB
+MOST_PATHS = 64
+PathName = str | os.PathLike[str]
 
 
 def described(default: Any, text: str, secret: bool = False) -> Any:
@@ -30,7 +34,7 @@ class Checked:
 class Settings(Checked):
     """docs/api.md says what each one does."""
 
-    path: str | os.PathLike[str] | None = None
+    path: PathName | tuple[PathName, ...] | None = None
     gpu: int = 0
     host: int = 2 * GIB
     disk: int | None = None
@@ -66,7 +70,7 @@ class Settings(Checked):
         return cls(**values)
 
     def __post_init__(self) -> None:
-        self._require("path", self.path is None or (isinstance(self.path, str | os.PathLike) and self.path), "a folder")
+        self._check_paths()
         self._require("write", self.write in ("behind", "on_eviction"), "'behind' or 'on_eviction'")
         self._require("threads", type(self.threads) is int and 0 <= self.threads <= 64, "from 1 to 64, or 0 to choose")
         self._require("timeout", is_seconds(self.timeout), "a number of seconds")
@@ -84,6 +88,25 @@ class Settings(Checked):
             raise ConfigError("A disk tier needs a folder. Give path=, or leave disk out.")
         if not (self.gpu or self.host or self.has_disk):
             raise ConfigError("Every tier is off. Give gpu or host a size, or give a path.")
+
+    def _check_paths(self) -> None:
+        """A list of one is kept as that one."""
+        if self.path is None:
+            return
+        given = tuple(self.path) if isinstance(self.path, list | tuple) else (self.path,)
+        are_names = all(isinstance(path, str | os.PathLike) and path for path in given)
+        self._require("path", 0 < len(given) <= MOST_PATHS and are_names, f"a folder, or a list of up to {MOST_PATHS}")
+        self._require("path", not given[1:] or not any(map(is_url, given)), "one URL, or only folders")
+        object.__setattr__(self, "path", given if given[1:] else given[0])
+        real = [Path(os.path.realpath(path)) for path in self.paths] if given[1:] else []
+        apart = not any(one.is_relative_to(other) for one, other in itertools.permutations(real, 2))
+        self._require("path", apart, "a list of folders that differ, with none inside another")
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The folders of the disk tier, one for each drive."""
+        given = self.path if isinstance(self.path, tuple) else () if self.path is None else (self.path,)
+        return tuple(Path(path).expanduser().absolute() for path in given)
 
     @property
     def has_disk(self) -> bool:

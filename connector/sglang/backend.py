@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ from tierkv.connector.sglang.pages import Pages
 from tierkv.connector.sglang.pools import Pool
 from tierkv.connector.sglang.refusals import check_engine
 from tierkv.connector.sglang.weight_updates import watch_weights, weights_changed
+from tierkv.errors import ConfigError
 from tierkv.results import Stats
 from tierkv.settings import is_url
 
@@ -34,8 +34,10 @@ class TierKVStorage(HiCacheStorage):
         check_engine(config)
         watch_weights()
         self._identity = engine_identity(config, self._options.fingerprint)
-        path = self._options.settings.path
-        self.folder = Path(path).expanduser() / rank_folder(config) if path and not is_url(path) else None
+        paths = () if is_url(self._options.settings.path) else self._options.settings.paths
+        if paths[1:]:
+            raise ConfigError("The SGLang back end takes one path. For several drives, run `tierkv serve`.")
+        self.folder = paths[0] / rank_folder(config) if paths else None
         self._pools: dict[str, Pool] = {}
         self._pages: Pages | None = None
         self._warned: set[str] = set()

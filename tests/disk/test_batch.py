@@ -1,7 +1,6 @@
 """The compiled read of a batch, against its twin in Python and on damaged records."""
 
 import threading
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -37,8 +36,8 @@ SHAPES = {
 
 @pytest.fixture
 def shard(tmp_path):
-    with closing(Shard(tmp_path / "file", 2**30, Seals())) as shard:
-        yield shard
+    shard = Shard(tmp_path / "file", 2**30, Seals())
+    return shard
 
 
 def located(shard, records):

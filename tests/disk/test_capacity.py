@@ -1,8 +1,6 @@
 """The cap on the real files, and what a restart keeps."""
 
-import contextlib
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +8,7 @@ from tests.support.audit import audit_idle
 from tests.support.kv import LAYOUT, load, put, sequence
 from tests.support.waiting import wait_for
 from tierkv import ConfigError, DiskError, Error, Layout
-from tierkv.disk import budget, database
+from tierkv.disk import budget
 from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
 from tierkv.sizes import MIB
@@ -68,7 +66,7 @@ def test_recency_survives_a_restart_and_models_age_out_together(cpu, tmp_path):
 def test_blocks_reach_the_disk_with_no_flush(cpu, tmp_path):
     store = cpu.open(LAYOUT, tmp_path)
     put(store, sequence("a", 5))
-    shards = store._core.disk._shelf._shards
+    shards = store._core.disk.drives.shelves[0].shards
     wait_for(lambda: sum(len(list(shard.scan())) for shard in list(shards.values())) == 5)
 
 
@@ -124,28 +122,15 @@ def test_a_prefix_that_has_aged_out_of_the_disk_can_be_demoted_to_it(cpu, tmp_pa
     assert store.lookup(sequence(0, 4)).by_tier["disk"] == 16
 
 
-def test_a_slow_reader_delays_writes_and_costs_no_block(cpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "_READER_SECONDS", 0.01)
+def test_a_visitor_reads_a_sound_list_while_the_owner_writes(cpu, tmp_path):
     store = cpu.open(MEDIUM, tmp_path, host=0, disk=2 * MIB)
     fill(store, range(20))
-    store.pin(sequence(19, 4))
-    (shard,) = store._core.disk._shelf._shards.values()
-    with shard.database.env.begin(), contextlib.suppress(DiskError):
-        fill(store, range(20, 40))
-    store.flush()
-    fill(store, ["after"])
-    assert (store.stats().damaged_files, kept(store, [19, "after"])) == (0, [19, "after"])
-    assert store.stats().tiers["disk"].blocks > 40
-
-
-def test_a_visitor_that_dies_while_reading_costs_no_block(cpu, tmp_path):
-    store = cpu.open(MEDIUM, tmp_path, host=0, disk=2 * MIB)
-    fill(store, range(20))
-    store.pin(sequence(19, 4))
-    visit = "import lmdb, os, sys; txn = lmdb.open(sys.argv[1], subdir=False, readonly=True).begin(); os._exit(0)"
-    subprocess.run([sys.executable, "-c", visit, *tmp_path.glob("blocks*.mdb")], check=True)
-    fill(store, range(20, 40))
-    assert (store.stats().damaged_files, kept(store, [19, 39])) == (0, [19, 39])
+    with ThreadPoolExecutor(1) as pool:
+        writing, seen = pool.submit(fill, store, range(20, 60)), []
+        while not (seen and writing.done()):
+            seen.append(survey(tmp_path, read_records=False))
+    writing.result()
+    assert all(found.in_use and not found.problems and found.blocks > 40 for found in seen)
 
 
 def test_low_blocks_that_vie_for_the_last_room_are_each_written_once(cpu, tmp_path, monkeypatch):
@@ -215,7 +200,8 @@ def test_a_block_that_finds_no_run_of_pages_between_pinned_ones_is_reported(cpu,
                 store.pin(tokens, tier="disk")
     store = cpu.open(_one_head(32000), tmp_path, codec="none")
     put(store, tokens := sequence("large", 1))
-    store.flush()
+    with pytest.raises(DiskError, match="1 blocks could not be written"):
+        store.flush()
     assert "too scattered" in caplog.text
     with pytest.raises(Error, match="room"):
         store.pin(tokens, tier="disk")

@@ -7,13 +7,12 @@ import lmdb
 import numpy as np
 import pytest
 
-from tierkv.disk.budget import Budget
 from tierkv.disk.database import PAGE_BYTES
 from tierkv.disk.folder import Folder
 from tierkv.disk.record import Entry
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import Shard, footprint
-from tierkv.disk.shelf import NoSpaceError, Shelf
+from tierkv.disk.shelf import Files, NoSpaceError, Shelf, file_of
 from tierkv.disk.structure import check_structure
 from tierkv.keys import Kind
 from tierkv.sizes import KIB, MIB
@@ -35,8 +34,8 @@ def fill(shard, pages):
 
 @pytest.fixture
 def shelf(tmp_path):
-    with closing(Folder(tmp_path, owner=True)) as folder, closing(Shelf(folder, Budget.of(MIB, KIB), Seals())) as shelf:
-        yield shelf
+    with closing(Folder(tmp_path, owner=True)) as folder:
+        yield Shelf(folder, MIB, KIB, Seals(), Files())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -54,19 +53,21 @@ def test_a_file_whose_tree_pages_thin_out_is_never_given_up(shelf, seed):
         except NoSpaceError:
             refused += 1
             shelf.remove([(live.pop(), size) for _ in batch])
-        shelf.mark_used([(address, False, 1.0) for address in live[:: choose.choice([2, 99, 99, 99])]])
+        for address in live[:: choose.choice([2, 99, 99, 99])]:
+            shelf.uses[file_of(address)][address] = False, 1.0
+        shelf.save_uses()
         assert not shelf.lost
     assert 0 < refused < 300
 
 
 def test_a_large_record_is_removed_though_no_two_free_pages_adjoin(tmp_path):
     """The list of the pages that it frees would itself need a run of them."""
-    with closing(Shard(tmp_path / "file", 10 * MIB, Seals())) as shard:
-        (large,), singles = shard.add([record(8 * MIB)]), fill(shard, pages=1)
-        for serial in singles[::2]:
-            shard.remove([serial])
-        pairs = fill(shard, pages=2)
-        shard.remove([large])
-        assert [serial for serial, _ in shard.scan()] == singles[1::2] + pairs
-        assert len(fill(shard, pages=MIB // PAGE_BYTES)) >= 7
+    shard = Shard(tmp_path / "file", 10 * MIB, Seals())
+    (large,), singles = shard.add([record(8 * MIB)]), fill(shard, pages=1)
+    for serial in singles[::2]:
+        shard.remove([serial])
+    pairs = fill(shard, pages=2)
+    shard.remove([large])
+    assert [serial for serial, _ in shard.scan()] == singles[1::2] + pairs
+    assert len(fill(shard, pages=MIB // PAGE_BYTES)) >= 7
     check_structure(tmp_path / "file")

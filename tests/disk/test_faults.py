@@ -16,7 +16,6 @@ from tests.support.kv import BLOCK, LAYOUT, load, put, sequence, tiers
 from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError, KVStore, Sliding
 from tierkv.disk.batch import Batch
-from tierkv.disk.database import Database
 from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
 from tierkv.store.raw import RawStore
@@ -248,25 +247,6 @@ def test_pins_uses_and_deletions_are_saved_while_no_block_can_be(cpu, folder, cl
     clock.advance(80)
     store = cpu.open(LAYOUT, folder, _clock=clock)
     assert ([pin.id for pin in store.pins()], load(store, B).tokens) == ([sliding.id], 0)
-
-
-def test_a_sync_that_fails_is_still_owed(cpu, folder, monkeypatch):
-    store, synced = cpu.open(LAYOUT, folder), []
-    put(store, B)
-    refuse(monkeypatch, Database, "sync")
-    with pytest.raises(DiskError):
-        store.flush()
-    monkeypatch.setattr(Database, "sync", lambda database: synced.append(database.path))
-    store.delete(tenant="nobody")
-    assert synced == shard_files(folder)
-
-
-def test_a_flush_syncs_the_names_of_the_files_too(cpu, tmp_path, monkeypatch):
-    store, synced = cpu.open(LAYOUT, tmp_path), []
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
-    put(store, A)
-    store.flush()
-    assert synced == [tmp_path.stat().st_ino]
 
 
 @pytest.mark.parametrize("flaw", ["empty pin file", "damaged entry"])

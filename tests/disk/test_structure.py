@@ -7,7 +7,6 @@ import os
 import random
 import struct
 import subprocess
-from contextlib import closing
 
 import lmdb
 import lmdb.verify
@@ -37,12 +36,12 @@ def add(shard, sizes, choose):
 
 def churn(path, sizes, rounds, count):
     choose, held = random.Random(0), {}
-    with closing(Shard(path, 2**28, Seals())) as shard:
-        for _ in range(rounds):
-            held |= add(shard, choose.choices(sizes, k=count), choose)
-            gone = choose.sample(sorted(held), len(held) // 3)
-            shard.remove(gone)
-            held = {serial: held[serial] for serial in held.keys() - gone}
+    shard = Shard(path, 2**28, Seals())
+    for _ in range(rounds):
+        held |= add(shard, choose.choices(sizes, k=count), choose)
+        gone = choose.sample(sorted(held), len(held) // 3)
+        shard.remove(gone)
+        held = {serial: held[serial] for serial in held.keys() - gone}
     return held
 
 
@@ -58,16 +57,16 @@ def test_a_churned_file_is_sound_and_reads_as_lmdb_reads_it(tmp_path, monkeypatc
 
     if not direct:
         monkeypatch.setattr(os, "open", open_without_direct)
-    with closing(Shard(tmp_path / "file", None, Seals())) as shard:
-        scratch, (listings, damaged) = Scratch(), shard.take_listing()
-        assert all(np.array_equal(shard.read(serial, r.size, scratch), r) for serial, r in held.items())
-        assert shard.read(max(held) + 9, 100, scratch).size == 0
-        listed = {
-            serial: (bytes(fields["key"]), part.kinds[kind], fields["record_bytes"])
-            for part in listings
-            for serial, fields, kind in zip(part.serials, part.fields, part.kind, strict=True)
-        }
-        assert (listed, damaged) == ({serial: (e.key, e.kind, e.record_bytes) for serial, e in shard.scan()}, [])
+    shard = Shard(tmp_path / "file", None, Seals())
+    scratch, (listings, damaged) = Scratch(), shard.take_listing()
+    assert all(np.array_equal(shard.read(serial, r.size, scratch), r) for serial, r in held.items())
+    assert shard.read(max(held) + 9, 100, scratch).size == 0
+    listed = {
+        serial: (bytes(fields["key"]), part.kinds[kind], fields["record_bytes"])
+        for part in listings
+        for serial, fields, kind in zip(part.serials, part.fields, part.kind, strict=True)
+    }
+    assert (listed, damaged) == ({serial: (e.key, e.kind, e.record_bytes) for serial, e in shard.scan()}, [])
 
 
 def test_what_passes_the_check_is_sound_for_py_lmdb_too_and_can_be_changed(tmp_path):
@@ -81,9 +80,9 @@ def test_what_passes_the_check_is_sound_for_py_lmdb_too_and_can_be_changed(tmp_p
         data[at] ^= 1 << choose.randrange(8)
         path.write_bytes(data)
         try:
-            with closing(Shard(path, 2**28, Seals())) as shard:
-                shard.remove([*held, *(serial for serial, _ in shard.scan())])
-                add(shard, [700, 9000], choose)
+            shard = Shard(path, 2**28, Seals())
+            shard.remove([*held, *(serial for serial, _ in shard.scan())])
+            add(shard, [700, 9000], choose)
         except (DamageError, lmdb.IncompatibleError):
             refused += 1
         else:
@@ -92,16 +91,16 @@ def test_what_passes_the_check_is_sound_for_py_lmdb_too_and_can_be_changed(tmp_p
 
 
 def test_a_piece_with_a_garbled_header_is_neither_read_nor_given_to_lmdb_to_free(tmp_path):
-    with closing(Shard(path := tmp_path / "file", 2**28, Seals())) as shard:
-        ((serial, record),) = add(shard, [70_000], random.Random(0)).items()
+    shard = Shard(path := tmp_path / "file", 2**28, Seals())
+    ((serial, record),) = add(shard, [70_000], random.Random(0)).items()
     data = bytearray(path.read_bytes())
     data[data.index(record.tobytes()) - 2] = 0x7F
     path.write_bytes(data)
     check_structure(path)
-    with closing(Shard(path, 2**28, Seals())) as shard:
-        for use in (lambda: shard.read(serial, record.size, Scratch()), lambda: shard.remove([serial])):
-            with pytest.raises(DamageError, match="piece"):
-                use()
+    shard = Shard(path, 2**28, Seals())
+    for use in (lambda: shard.read(serial, record.size, Scratch()), lambda: shard.remove([serial])):
+        with pytest.raises(DamageError, match="piece"):
+            use()
 
 
 def cached_share(path):

@@ -79,7 +79,7 @@ def test_a_write_that_lands_after_a_delete_is_removed_before_delete_returns(cpu,
     assert deleting.is_alive()
     gate.open()
     deleting.join()
-    assert [list(shard.scan()) for shard in store._core.disk._shelf._shards.values()] == [[]]
+    assert [list(shard.scan()) for shard in store._core.disk.drives.shelves[0].shards.values()] == [[]]
 
 
 def test_a_put_in_progress_stores_nothing_after_a_clear(cpu, monkeypatch):
@@ -118,7 +118,7 @@ def test_idle_blocks_are_removed_with_no_call_to_the_store(cpu, tmp_path, clock)
     clock.advance(0.08)
     load(store, busy)
     clock.advance(0.08)
-    (shard,) = store._core.disk._shelf._shards.values()
+    (shard,) = store._core.disk.drives.shelves[0].shards.values()
     wait_for(lambda: len(list(shard.scan())) == 2)
     assert hits(store, DOCUMENT, pinned, busy) == [0, 4, 4]
     assert store.explain(DOCUMENT).reason == Reason.IDLE

@@ -7,6 +7,8 @@ from tierkv.cli.reaching import ask, running_stores
 from tierkv.cli.table import format_table
 from tierkv.sizes import format_size
 
+_DRIVE_SIZES = ("cap_bytes", "used_bytes", "written_bytes")
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", help="the folder that the engine was given, or the service's URL")
@@ -33,9 +35,15 @@ def run(args: argparse.Namespace) -> int:
             (tenant, format_size(row["quota_bytes"]), format_size(row["used_bytes"]), row["quota_pins"], row["pins"])
             for tenant, row in stats.pop("tenants", {}).items()
         ]
+        drives = [
+            (row["path"], row["health"], *(format_size(row[size]) for size in _DRIVE_SIZES), row["errors"])
+            for row in stats.pop("drives", ())
+        ]
         header = ("tier", "capacity", "used", "pinned", "blocks", "hit tokens", "evicted")
         counters = format_table(("counter", "value"), [(key.replace("_", " "), value) for key, value in stats.items()])
         print(f"{name}\n\n{format_table(header, rows)}\n\n{counters}\n")
+        if drives:
+            print(format_table(("drive", "health", "cap", "used", "written", "errors"), drives) + "\n")
         if tenants:
             print(format_table(("tenant", "quota", "used", "quota of pins", "pins"), tenants) + "\n")
     return 0

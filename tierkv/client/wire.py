@@ -9,14 +9,14 @@ from tierkv.errors import InputError
 from tierkv.expiry import Expiry, Sliding, Until
 from tierkv.keys import Chain, Kind, Slot
 from tierkv.layout import Attention, Group, Latent, Layout, Recurrent
-from tierkv.results import TIER_NAMES, Explanation, Hit, Pin, Reason, Stats, TierStats
+from tierkv.results import TIER_NAMES, DriveStats, Explanation, Hit, Pin, Reason, Stats, TierStats
 
 ROOT = "/v1/cache"
 BINARY = "application/octet-stream"
 GROUP_KINDS = {"attention": Attention, "latent": Latent, "recurrent": Recurrent}
 MAX_PAGE_BATCH = 1024
 
-_Result = TypeVar("_Result", Pin, Stats, TierStats)
+_Result = TypeVar("_Result", DriveStats, Pin, Stats, TierStats)
 
 
 def slots(groups: Sequence[Group], numbers: Iterable[Iterable[int]]) -> list[Slot]:
@@ -97,7 +97,9 @@ def explanation_from_json(answer: Mapping[str, Any]) -> Explanation:
 
 
 def stats_from_json(answer: Mapping[str, Any]) -> Stats:
-    return _build(Stats, answer, tiers={name: _build(TierStats, tier) for name, tier in answer["tiers"].items()})
+    tiers = {name: _build(TierStats, tier) for name, tier in answer["tiers"].items()}
+    drives = tuple(_build(DriveStats, drive) for drive in answer.get("drives", ()))
+    return _build(Stats, answer, tiers=tiers, drives=drives)
 
 
 def _time(text: str | None) -> datetime | None:

@@ -5,6 +5,8 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+from pathlib import Path
 
 from tierkv.clock import LONGEST_SECONDS, Clock, Deadline
 from tierkv.core.device import DeviceJobs
@@ -55,8 +57,13 @@ class Core:
         below: Below | None = None,
         quotas: Mapping[str, Quota] | None = None,
         layout_id: bytes = EVERY_LAYOUT,
+        folders: Mapping[Path, int | None] | None = None,
     ) -> None:
-        """Saved pins of layouts other than `layout_id` stay on disk, and take no memory."""
+        """Saved pins of layouts other than `layout_id` stay on disk, and take no memory.
+
+        `folders` takes the place of `settings.path`. It gives each folder its cap, or None for the one it had.
+        """
+        sized = replace(settings, path=next(iter(folders)), disk=None) if folders else settings
         self.lock, self.counters, self.timeout = threading.Condition(), Counters(), settings.timeout
         self.gpu: DeviceJobs | None = None
         self.disk: DiskTier | None = None
@@ -65,7 +72,7 @@ class Core:
         self._callers: list[int] = []  # The thread of each call in progress.
         self._late_close: Deadline | None = None
         self._closing, self._pid = threading.Event(), os.getpid()
-        clock, memory = clock or Clock(), sizing.capacities(settings)
+        clock, memory = clock or Clock(), sizing.capacities(sized)
         if device is None and (settings.gpu or settings.device):
             device = CudaDevice(settings.device or "cuda")
         self.arena = HostArena(max(memory.transit + memory.host, 4096), shared_arena)
@@ -82,10 +89,10 @@ class Core:
                 self.gpu = DeviceJobs(self, device)
                 undo.callback(self.gpu.close, grace)
                 self.gpu.take_pages(settings.gpu)
-            if settings.has_disk:
-                self.disk = DiskTier(self, settings, sizing.largest_block)
+            if sized.has_disk:
+                self.disk = DiskTier(self, settings, sizing.largest_block, folders)
                 undo.callback(self.disk.close, grace)
-            disk_bytes = self.disk.budget.record_bytes if self.disk else 0
+            disk_bytes = self.disk.record_bytes if self.disk else 0
             self.directory = empty_directory(settings, memory, disk_bytes, clock, quotas or {})
             if below or settings.remote is not None:
                 self.remote = RemoteTier(self, below or Records(settings))
@@ -152,7 +159,7 @@ class Core:
 
     def wake_writer(self) -> None:
         if self.disk:
-            self.disk.writer.wake_if_needed()
+            self.disk.wake_if_needed()
 
     def wait(self, deadline: Deadline, at_most: float = _LONGEST_NAP) -> bool:
         """Lets go of the lock until something may have changed. False if the time is up."""
@@ -243,20 +250,17 @@ class Core:
 
     # Promises, and the end.
 
-    def persist_changes(self) -> None:
+    def persist_changes(self, pins_only: bool = False) -> None:
         """Waits until the disk has each deletion and change of a pin so far."""
         with self.lock:
             if self.disk:
-                deadline = Deadline(self.timeout)
-                # A deleted block's record reaches the trash only when the read or write that leases it has ended.
-                self.wait_until(lambda: not self.directory.placement.lingering, deadline)
-                self.disk.persist([], deadline)
+                self.disk.promises.keep_changes(Deadline(self.timeout), pins_only)
 
     def flush(self, deadline: Deadline) -> None:
         with self.lock:
             if self.disk:
                 self.disk.pins.note_custom()
-                self.disk.persist(self.directory.backlog.want_all(), deadline, sync=True)
+                self.disk.promises.flush(deadline)
             jobs = self.gpu.jobs() if self.gpu else []
             if not self.wait_until(lambda: all(job.ended for job in jobs), deadline):
                 raise DeviceError("The device did not finish its copies in time.")

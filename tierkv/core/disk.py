@@ -1,34 +1,37 @@
-"""Opens a cache folder for a store, and closes it."""
+"""The disk tier: opens its folders, changes their caps, and closes it."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import lmdb
-import numpy as np
 
 from tierkv.clock import Deadline
 from tierkv.core import heap
-from tierkv.core.disk_reads import DiskReader
+from tierkv.core.disk_drives import Drive, Drives
+from tierkv.core.disk_opening import Opening, check_fit, most_bytes
+from tierkv.core.disk_pins import SavedPins
+from tierkv.core.disk_promises import Promises
+from tierkv.core.disk_reads import DiskReader, Readers
 from tierkv.core.disk_writes import Encoder, WriteBehind
-from tierkv.core.pins import SavedPins
-from tierkv.directory.restoring import Found, restore
-from tierkv.directory.tier import Tier
+from tierkv.directory.queues import view
+from tierkv.directory.restoring import Spare, in_slices, merge, restore
 from tierkv.disk import batch, shard
-from tierkv.disk.budget import Budget, least_cap
+from tierkv.disk.budget import Budget
 from tierkv.disk.codec import Geometry
-from tierkv.disk.folder import Folder
-from tierkv.disk.pinfile import PinFile, needed_bytes
-from tierkv.disk.record import ENTRY_FIELDS, HEADER_BYTES
 from tierkv.disk.sealing import Seals
-from tierkv.disk.shard import footprint
 from tierkv.disk.shelf import Shelf
-from tierkv.errors import ConfigError, DiskError, FolderError
-from tierkv.keys import Kind
-from tierkv.layout import MAX_NAME_BYTES, Group
-from tierkv.settings import DEFAULT_DISK_BYTES, Settings
+from tierkv.disk.workers import Workers
+from tierkv.errors import ConfigError
+from tierkv.layout import Group
+from tierkv.results import DriveStats
+from tierkv.settings import Settings
 from tierkv.sizes import MIB, format_size
 
 if TYPE_CHECKING:
@@ -36,7 +39,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("tierkv")
 _WARM_BYTES = 256 * MIB
-_COLUMNS = ("key", "parent", "chained", "end", "low", "used_at")
+_SLICE = 256
+_Item = TypeVar("_Item")
+Caps = Mapping[Path, int | None]
 
 
 def geometry(group: Group) -> Geometry:
@@ -46,162 +51,218 @@ def geometry(group: Group) -> Geometry:
     return Geometry(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]), group.item_bytes)
 
 
-def _most_bytes(seals: Seals, kind: Kind) -> int:
-    """What a block takes of the files if it does not compress."""
-    return footprint(kind.nbytes + HEADER_BYTES + seals.record_extra, kind, seals)
-
-
-def _largest_record(nbytes: int, seals: Seals) -> int:
-    return _most_bytes(seals, Kind("x" * MAX_NAME_BYTES, "x" * MAX_NAME_BYTES, nbytes, True))
-
-
-def _check_cap(cap: int, largest_block: int, seals: Seals) -> None:
-    largest = _largest_record(largest_block, seals)
-    if Budget.of(cap, largest).record_bytes < largest:
-        raise ConfigError(
-            f"disk={cap:,} bytes is too small for one block of {largest_block:,} bytes and the "
-            f"files around it. Give it at least {format_size(least_cap(largest) * 21 // 20)}, or 0 to turn it off."
-        )
-
-
-def _found(shelf: Shelf) -> Found:
-    parts = list(shelf.scan())
-    none = np.empty(0, np.int64)
-    fields = [np.empty(0, ENTRY_FIELDS), *(listing.fields for *_, listing in parts)]
-    kinds = (np.fromiter(listing.kinds, object)[listing.kind] for *_, listing in parts)
-    return Found(
-        **{name: np.concatenate([part[name] for part in fields]) for name in _COLUMNS},
-        kind=np.concatenate([np.empty(0, object), *kinds]),
-        address=np.concatenate([none, *(addresses for addresses, _, _ in parts)]),
-        size=np.concatenate([none, *(sizes for _, sizes, _ in parts)]),
-    )
+def _absolute(caps: Caps) -> dict[Path, int | None]:
+    return {Path(path).expanduser().absolute(): cap for path, cap in caps.items()}
 
 
 class DiskTier:
-    def __init__(self, core: "Core", settings: Settings, largest_block: int) -> None:
-        assert settings.path is not None
-        self._seals = seals = Seals(settings.encryption_keys)
-        if settings.disk:
-            _check_cap(settings.disk, largest_block, seals)
-        self._core, self._settings, self._largest_block = core, settings, largest_block
-        self.folder = Folder(settings.path, owner=True, encrypted=bool(seals.keyring))
-        self.cap = settings.disk or max(self.folder.recorded_cap or 0, 0) or DEFAULT_DISK_BYTES
-        pins = self.folder.pins_path
-        self.budget = Budget.of(self.cap, _largest_record(largest_block, seals), needed_bytes(pins))
-        self._shelf = Shelf(self.folder, self.budget, seals)
-        self._pin_file = PinFile(pins, self.budget.pin_bytes, seals)
-        self._shapes: dict[int, Geometry] = {}
-        self._is_running = False
+    """One tier over any number of folders, each of which is a whole cache folder with its own cap, lock and pins."""
 
-    def _check_fit(self, nbytes: int) -> None:
-        _check_cap(self.cap, nbytes, self._seals)
-        if _largest_record(nbytes, self._seals) > self.budget.shard_fill:
-            raise ConfigError(
-                f"A block of {nbytes:,} bytes does not fit the files of this disk tier, "
-                f"which hold {format_size(self.budget.shard_fill)} each. Lower block_tokens, or raise disk."
-            )
+    def __init__(self, core: "Core", settings: Settings, largest_block: int, folders: Caps | None = None) -> None:
+        self._core, self._settings, self._largest_block = core, settings, largest_block
+        self._seals, self.drives = Seals(settings.encryption_keys), Drives(core)
+        self._shapes: dict[int, Geometry] = {}
+        self._changing = threading.Lock()
+        self._encoders: Workers | None = None
+        share = settings.disk // len(settings.paths) if settings.disk and settings.paths else None
+        caps = _absolute(folders or dict.fromkeys(settings.paths, share))
+        self._opening = Opening(caps, self.drives, self._seals, largest_block, may_miss=True)
+        self._missing = self._opening.missing
+        self.record_bytes = sum(shelf.room for shelf in self._opening.shelves)
+
+    @property
+    def caps(self) -> dict[Path, int]:
+        """Of the folders that are open."""
+        return {shelf.folder.path: shelf.cap for shelf in self.drives.shelves}
+
+    def file_bytes(self) -> int:
+        return sum(shelf.file_bytes for shelf in self.drives.shelves)
+
+    def drive_stats(self) -> tuple[DriveStats, ...]:
+        missing = (DriveStats(str(path), "missing", cap_bytes=cap or 0) for path, cap in self._missing.items())
+        return (*(drive.stats() for drive in self.drives.all), *missing)
 
     def add_groups(self, groups: Sequence[Group]) -> None:
-        self._check_fit(max(group.block_bytes for group in groups))
+        largest = max(group.block_bytes for group in groups)
+        for shelf in self.drives.shelves:
+            check_fit(shelf.cap, shelf.budget, largest, self._seals)
+        self._largest_block = max(largest, self._largest_block)
         # Two groups with blocks of one size share a geometry. That is as lossless, and costs a little ratio at most.
         for group in groups:
             self._shapes.setdefault(group.block_bytes, geometry(group))
 
+    # Taking folders in.
+
     def open(self, layout: bytes) -> None:
-        """Brings the directory up to date with the files, fits them to the cap, and starts the threads."""
-        core, settings, seals = self._core, self._settings, self._seals
-        self._check_fit(self._largest_block)
-        core.directory.record_bytes = partial(_most_bytes, seals)
-        self.pins = SavedPins(core, self._pin_file)
-        self.writer = WriteBehind(core, self._shelf, self.pins)
-        try:
-            self._recover(layout)
-        except (OSError, lmdb.Error) as error:
-            raise FolderError(f"Cannot open the cache in {self.folder.path}: {error}") from error
-        try:
-            self.folder.record_cap(self.cap)
-        except OSError as error:
-            _log.warning("Cannot write to %s: %s", self.folder.path, error)
+        """Brings the directory up to date with the files, fits them to the caps, and starts the threads."""
+        core, directory, self._layout = self._core, self._core.directory, layout
+        directory.record_bytes = partial(most_bytes, self._seals)
+        self.pins, self.promises = SavedPins(core, self.drives), Promises(core, self.drives)
+        self.reader = DiskReader(core, self.drives, self._settings.codec_threads)
+        self._encoders = Workers("encode", self._settings.codec_threads)
+        found, pins = self._opening.scan()
+        self._attach(self._opening)
+        spares = restore(directory.placement, found)
+        del found
+        list(self.pins.restore(pins, layout))
+        self._sort_spares(spares)
+        directory.delete_idle()
+        while self.drives.refit():
+            pass
+        disk = directory.tiers.last
+        if disk.used > self.drives.room + directory.backlog.copy_bytes:
+            raise self._pins_do_not_fit(disk.used, sum(self.caps.values()))
+        for drive in self.drives.all:
+            self._fit_files(drive)
         shard.warm_up()
-        batch.warm_up(sealed=bool(seals.keyring))
+        batch.warm_up(sealed=bool(self._seals.keyring))
         heap.trim()
-        tiers = core.directory.tiers
-        if tiers.transit and (stored := tiers.last.used):
+        if directory.tiers.transit and disk.used:
             # So that the first reload after a restart does not wait for page faults too.
-            core.arena.touch(tiers.transit.capacity + min(2 * stored, _WARM_BYTES))
-        self.reader = DiskReader(core, self._shelf, settings.codec_threads)
-        self.writer.start(Encoder(core, seals, self._shapes, settings.codec, settings.codec_threads))
-        self._is_running = True
+            core.arena.touch(directory.tiers.transit.capacity + min(2 * disk.used, _WARM_BYTES))
+        for drive in self.drives.all:
+            drive.writer.start()
+
+    def _pins_do_not_fit(self, nbytes: int, cap: int) -> ConfigError:
+        return ConfigError(
+            f"The pins in {', '.join(map(str, self.caps))} hold {format_size(nbytes)}, which does not fit "
+            f"disk={format_size(cap)}. Nothing was changed. Give it a larger size and release some."
+        )
+
+    def _attach(self, opening: Opening) -> list[Drive]:
+        """A drive is a path of the settings with the folders under it, or else a device. Returns the new ones."""
+        core, drives, new = self._core, self.drives, []
+        assert self._encoders is not None
+        for shelf in opening.hand_over():
+            folder = shelf.folder
+            path = next((path for path in self._settings.paths if folder.path.is_relative_to(path)), None)
+            unlisted = (d for d in drives.all if d.path not in self._settings.paths and d.device == folder.device)
+            drive = next((d for d in drives.all if d.path == path) if path else unlisted, None)
+            if not drive:
+                new.append(drive := Drive(path or folder.path, folder.device))
+                encoder = Encoder(core, self._seals, self._shapes, self._settings.codec, self._encoders)
+                drive.writer = WriteBehind(core, drives, drive, self.pins, encoder)
+                drive.readers = Readers(core, self._settings.codec_threads)
+                drive.changed_pins.update(core.directory.pins.entries)
+            drives.attach(shelf, drive)
+            core.counters.damaged_blocks += shelf.damaged_entries
+        core.counters.damaged_files += opening.damaged_files
+        drives.roster.join(opening.roster)
+        return new
+
+    def _sort_spares(self, spares: Iterable[Spare]) -> None:
+        """A block's further record is kept if it can be a pin's second copy."""
+        directory, drive_of = self._core.directory, self.drives.drive_of
+        disk = directory.tiers.last
+        for key, address, size in spares:
+            block = directory.index.blocks.get(key)
+            is_twin = block and directory.index.where[block] & disk.bit and disk.size[block] == size
+            if block and is_twin and drive_of(address) is not drive_of(disk.place[block]):
+                directory.backlog.keep_copy(block, address)
+            else:
+                directory.backlog.trash.append((address, size))
+
+    def _fit_files(self, drive: Drive) -> None:
+        """A folder whose cap was lowered is brought under it at once. All other moving is left to the writer."""
+        try:
+            for shelf in drive.shelves:
+                while shelf.is_above_cap:
+                    drive.writer.empty_trash()
+                    if not drive.writer.copier.empty_retired(shelf, drive.writer.batch_bytes):
+                        break
+                shelf.record()
+            drive.writer.save_roster()
+        except (OSError, lmdb.Error) as error:
+            _log.warning("Cannot write to %s: %s", drive.path, error)
+        drive.writer.note_losses()
+
+    def set_caps(self, caps: Caps) -> None:
+        """Adds folders, with all that they hold, and changes the caps of others. Called without the lock.
+
+        Blocks are evicted to fit before it returns, and the files shrink behind it. If it raises, nothing has changed.
+        """
+        core, caps = self._core, _absolute(caps)
+        with self._changing:
+            shelves = {shelf.folder.path: shelf for shelf in self.drives.shelves}
+            changed = {shelves[path]: cap for path, cap in caps.items() if path in shelves and cap is not None}
+            budgets = {shelf: shelf.budget_for(cap) for shelf, cap in changed.items()}
+            for shelf, budget in budgets.items():
+                check_fit(changed[shelf], budget, self._largest_block, self._seals)
+            new = {path: cap for path, cap in caps.items() if path not in shelves}
+            opening = Opening(new, self.drives, self._seals, self._largest_block, may_miss=False)
+            try:
+                found, pins = opening.scan()
+                with core.lock:
+                    after = {shelf: shelf.budget for shelf in (*shelves.values(), *opening.shelves)} | budgets
+                    self._check_pins(after, sum(changed.get(shelf, shelf.cap) for shelf in after))
+                    for shelf, budget in budgets.items():
+                        shelf.set_cap(changed[shelf], budget)
+                    self.drives.is_joining = True
+                    for drive in self._attach(opening):
+                        drive.writer.start()
+                    self._missing = {path: cap for path, cap in self._missing.items() if path not in new}
+                spares = self._in_slices((merge(core.directory.placement, part) for part in in_slices(found)), 1)
+                restored = self._in_slices(self.pins.restore(pins, self._layout), _SLICE)
+                self._in_slices(map(self._sort_spares, spares), 1)
+            finally:
+                self.drives.is_joining = False
+                opening.close()
+            self._in_slices(iter(self.drives.refit, False), 1)
+            with core.lock:
+                core.directory.fit_quotas()
+                for drive in self.drives.all:
+                    drive.writer.ticket()
+        core.pins.load_restored([pin for pin in restored if pin])
+
+    def _check_pins(self, budgets: Mapping[Shelf, Budget], cap: int) -> None:
+        directory, room = self._core.directory, sum(budget.record_bytes for budget in budgets.values())
+        disk = directory.tiers.last
+        if disk.pinned_bytes and room < self.drives.room + directory.backlog.copy_bytes:
+            pinned = int(view(disk.size)[view(disk.pins) > 0].sum()) + directory.backlog.copy_bytes
+            if pinned > room:
+                raise self._pins_do_not_fit(pinned, cap)
+
+    def _in_slices(self, steps: Iterator[_Item], count: int) -> list[_Item]:
+        """Takes `count` steps for each hold of the lock."""
+        done = list[_Item]()
+        while True:
+            with self._core.lock:
+                done += (taken := list(islice(steps, count)))
+            if len(taken) < count:
+                return done
+            time.sleep(0)  # Python's locks are not fair.
+
+    def resize(self, total: int) -> None:
+        """Gives each drive an equal share, and each of its folders an equal part of that. A missing one counts too."""
+        share = total // (len(self.drives.all) + len(self._missing))
+        self.set_caps({shelf.folder.path: share // len(d.shelves) for d in self.drives.all for shelf in d.shelves})
+        self._missing = dict.fromkeys(self._missing, share)
+
+    # These are called with the lock held.
 
     def check_stalls(self) -> None:
-        self.writer.check_stall()
-        self.reader.check_stall()
+        for drive in self.drives.all:
+            drive.writer.check_stall()
+            self.reader.check_stall(drive.readers)
 
-    def _recover(self, layout: bytes) -> None:
-        directory, counters = self._core.directory, self._core.counters
-        disk = directory.tiers.disk
-        assert disk is not None
-        counters.damaged_files += self.folder.marker_is_damaged
-        for name in self.folder.missing_files():
-            _log.warning("%s is missing or empty. What it held is lost.", self.folder.path / name)
-            counters.damaged_files += 1
-        restore(directory.placement, _found(self._shelf))
-        counters.damaged_blocks += self._shelf.damaged_entries
-        self.pins.restore(layout)
-        directory.delete_idle()
-        directory.placement.make_room(disk, 0, low=False)
-        if disk.free < 0:
-            raise ConfigError(
-                f"The pins in {self.folder.path} hold {format_size(disk.used)}, which does not fit "
-                f"disk={format_size(self.cap)}. Nothing was changed. Open it with a larger size and release some."
-            )
-        if self._shelf.needs_repacking:
-            try:
-                self._repack(disk)
-            except (OSError, lmdb.Error) as error:
-                _log.warning("%s stays above its cap until it is next opened: %s", self.folder.path, error)
-        self.writer.note_losses()
-
-    def _repack(self, disk: Tier) -> None:
-        self.writer.empty_trash()
-        directory = self._core.directory
-        blocks = {disk.place[block]: block for block in directory.index.blocks.values() if disk.size[block]}
-        try:
-            for old, new in self._shelf.repack(lambda address: disk.pins[blocks[address]] > 0):
-                # If the old file has to stay, its copy must not outlive a deletion of the block.
-                directory.backlog.discard_record(blocks[old])
-                disk.place[blocks[old]] = new
-        finally:
-            if lost := directory.spilling.lose_all(disk, lambda address: not address):
-                _log.warning("%d blocks in %s could not be moved to the new files.", lost, self.folder.path)
-                self._core.counters.damaged_blocks += lost
-
-    def persist(self, blocks: list[int], deadline: Deadline, sync: bool = False) -> None:
-        """Waits until the disk has had `blocks` and every change so far. Called with the lock held."""
-        writer, backlog = self.writer, self._core.directory.backlog
-
-        def written() -> bool:
-            while blocks and not backlog.wants(blocks[-1]):
-                blocks.pop()
-            return not blocks
-
-        def wait(ticket: int, done: Callable[[], object]) -> None:
-            if not self._core.wait_until(lambda: writer.served >= ticket and done(), deadline):
-                raise DiskError(f"The disk under {self.folder.path} did not finish its writes in time.")
-
-        if not written():
-            wait(writer.ticket(), lambda: writer.error or written())
-        error = None if written() else writer.error
-        wait(writer.ticket(sync), lambda: True)
-        if error := error or writer.promise_error:
-            raise DiskError(f"The disk under {self.folder.path} takes no writes: {error}")
+    def wake_if_needed(self) -> None:
+        self.drives.wake_if_needed()
 
     def close(self, timeout: float) -> None:
-        """If a thread is stuck in the files, they and the lock on the folder stay open until the process ends."""
-        stopped = not self._is_running or (self.writer.stop(timeout) and self.reader.workers.close(timeout))
-        if not (stopped and self._shelf.stop(timeout)):
-            _log.warning("A thread is stuck on the disk, so %s stays locked.", self.folder.path)
-            return
-        self._shelf.close()
-        self._pin_file.close()
-        self.folder.close()
+        """If a thread is stuck in a drive's files, the locks on its folders stay until the process ends."""
+        deadline = Deadline(timeout)
+        self._opening.close()
+        for drive in self.drives.all:
+            drive.writer.stop()
+        stuck = []
+        for drive in sorted(self.drives.all, key=lambda drive: drive.is_stalled):
+            if drive.writer.join(deadline.left) and drive.readers.workers.close(max(deadline.left, 1)):
+                drive.close()
+            else:
+                _log.warning("A thread is stuck on the disk, so %s stays locked.", drive.path)
+                stuck.append(drive)
+        if self._encoders:
+            self._encoders.close(timeout)
+        if not stuck:
+            with self._core.lock:
+                self.drives.detach()

@@ -1,6 +1,7 @@
 """The way from the disk: hands batches of reads to the workers, ends their moves, and gives up on a stalled disk."""
 
 import contextlib
+import errno
 import itertools
 import logging
 import queue
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from tierkv.core.disk_drives import Drive, Drives
 from tierkv.directory.tier import Move
 from tierkv.disk.batch import DELIVERED, FAILED, PENDING, Batch, Gate
 from tierkv.disk.database import CORRUPTION
@@ -53,8 +55,8 @@ class _Row(NamedTuple):
 class _Job:
     """A batch of records that lie in one file."""
 
-    def __init__(self, rows: list[_Row], batch: Batch, delivery: Delivery) -> None:
-        self.rows, self.batch, self.delivery = rows, batch, delivery
+    def __init__(self, rows: list[_Row], batch: Batch, delivery: Delivery, drive: Drive, shelf: Shelf) -> None:
+        self.rows, self.batch, self.delivery, self.drive, self.shelf = rows, batch, delivery, drive, shelf
         self.open, self.asked_at = list(range(len(rows))), time.monotonic()
         self.locating = threading.Lock()
         self.where: Located | None = None
@@ -72,17 +74,27 @@ def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
         yield batch
 
 
-class DiskReader:
-    """Its threads are not the encoders', so that a reload never queues behind writes."""
+class Readers:
+    """One drive's threads. They are not the encoders', so that a reload never queues behind writes."""
 
-    def __init__(self, core: "Core", shelf: Shelf, threads: int) -> None:
-        self._core, self._shelf, self._placement = core, shelf, core.directory.placement
-        self._jobs: dict[_Job, None] = {}  # Oldest first.
-        self._busy_since: dict[Bench, float] = {}
-        self._last_end = 0.0
+    def __init__(self, core: "Core", codec_threads: int) -> None:
+        self._core = core
         # While some threads decode, the others keep the device busy with the blocks that come next.
-        self._threads = max(threads, min(_READS_A_THREAD * threads, _MOST_READS))
-        self.workers, self._slots = Workers("read", self._threads), Slots(self._threads)
+        self.count = max(codec_threads, min(_READS_A_THREAD * codec_threads, _MOST_READS))
+        self.workers, self.slots = Workers("read", self.count), Slots(self.count)
+        self.jobs: dict[_Job, None] = {}  # Oldest first.
+        self.busy_since: dict[Bench, float] = {}
+        self.last_end = 0.0
+
+    def are_stuck(self) -> bool:
+        began = list(self.busy_since.values())
+        patience = max(self._core.timeout, LEAST_PATIENCE)
+        return len(began) == self.count and time.monotonic() - max(self.last_end, *began) > patience
+
+
+class DiskReader:
+    def __init__(self, core: "Core", drives: Drives, threads: int) -> None:
+        self._core, self._drives, self._placement = core, drives, core.directory.placement
         # The twin in Python needs a few blocks of memory to decode, so only a thread for each core has that at once.
         self._decoders: queue.LifoQueue[Bench] = queue.LifoQueue()
         for _ in range(threads):
@@ -94,44 +106,50 @@ class DiskReader:
         for rows in _batches([self._row(move) for move in moves]):
             pages = (pages_target(arena, row.spans, page_bytes) for row in rows)
             table = [(row.key, row.nbytes, next(pages), delivery.targets.get(row.move.block)) for row in rows]
-            job, count, queued = _Job(rows, Batch(table, delivery.gate), delivery), len(rows), False
+            drive, shelf = self._drives.drive_of(rows[0].address), self._drives.shelf_of(rows[0].address)
+            job, count, queued = _Job(rows, Batch(table, delivery.gate), delivery, drive, shelf), len(rows), False
             try:
                 del moves[:count]
-                self._jobs[job] = None
-                for _ in range(0 if self._all_are_stuck() else min(self._threads, count)):
-                    self.workers.submit(partial(self._work, job))
+                drive.readers.jobs[job] = None
+                for _ in range(0 if drive.readers.are_stuck() else min(drive.readers.count, count)):
+                    drive.readers.workers.submit(partial(self._work, job))
                     queued = True
             finally:
                 if not queued:
                     self._call_off(job)
 
     def _row(self, move: Move) -> _Row:
-        (block, disk, target), index = move, self._placement.index
+        (block, disk, target), index, backlog = move, self._placement.index, self._placement.backlog
         assert disk is not None
+        if block in backlog.copies:
+            first, second = map(self._drives.drive_of, (disk.place[block], backlog.copies[block]))
+            if second.is_healthy and (not first.is_healthy or first.readers.are_stuck()):
+                backlog.swap_copy(block)
         spans = self._placement.spans(target, block) if target else []
         return _Row(move, index.key[block], index.kind[block].nbytes, disk.place[block], spans)
 
     def _work(self, job: _Job, bench: Bench) -> None:
-        self._busy_since[bench] = time.monotonic()
+        job.drive.readers.busy_since[bench] = time.monotonic()
         try:
             self._read(job, bench)
         except BaseException as error:
             if rows := job.batch.take_rest():
                 _log.warning("%d blocks cannot be read: %s", len(rows), error)
-                job.batch.status[rows.start :] = FAILED if isinstance(error, CORRUPTION) else _CALLED_OFF
+                is_lost = isinstance(error, CORRUPTION) or getattr(error, "errno", None) == errno.EIO
+                job.batch.status[rows.start :] = FAILED if is_lost else _CALLED_OFF
         finally:
-            del self._busy_since[bench]
+            del job.drive.readers.busy_since[bench]
         if job.open and job.batch.status.all():
             with self._core.lock:
                 self._end_rows(job)
                 self._core.step()
 
     def _read(self, job: _Job, bench: Bench) -> None:
-        seals = self._shelf.seals
+        seals = job.shelf.seals
         with job.locating:
-            job.where = where = job.where or self._shelf.locate([row.address for row in job.rows])
+            job.where = where = job.where or job.shelf.locate([row.address for row in job.rows])
         largest = max(row.nbytes for row in job.rows) + HEADER_BYTES + seals.record_extra
-        scratch = self._slots(bench.number, where.room_for(min(largest, where.largest)))
+        scratch = job.drive.readers.slots(bench.number, where.room_for(min(largest, where.largest)))
         for number, length in job.batch.read(where, scratch, compiled_decoding=not seals.keyring):
             (_, key, nbytes, _, spans), decoder = job.rows[number], self._decoders.get()
             try:
@@ -147,33 +165,31 @@ class DiskReader:
                 self._decoders.put(decoder)
 
     def _end_rows(self, job: _Job) -> None:
-        placement, status, before = self._placement, job.batch.status.tolist(), job.open
+        placement, status, before, readers = self._placement, job.batch.status.tolist(), job.open, job.drive.readers
         job.open = [number for number in before if status[number] == PENDING]
         for number in before:
             if (outcome := status[number]) != PENDING:
-                move = job.rows[number].move
+                move, address = job.rows[number].move, job.rows[number].address
+                if outcome == FAILED and move.source and move.source.place[move.block] != address:
+                    outcome = _CALLED_OFF  # Its second record has taken over meanwhile.
                 {FAILED: placement.fail, _CALLED_OFF: placement.cancel}.get(outcome, placement.finish)(move)
                 self._core.counters.damaged_blocks += outcome == FAILED
-                self._last_end = self._last_end if outcome == _CALLED_OFF else time.monotonic()
+                job.drive.errors += outcome == FAILED
+                readers.last_end = readers.last_end if outcome == _CALLED_OFF else time.monotonic()
                 job.delivery.ended(move.block, outcome == DELIVERED)
         if not job.open:
-            self._jobs.pop(job, None)
+            readers.jobs.pop(job, None)
         if len(job.open) < len(before):
             self._core.lock.notify_all()
-
-    def _all_are_stuck(self) -> bool:
-        began = list(self._busy_since.values())
-        patience = max(self._core.timeout, LEAST_PATIENCE)
-        return len(began) == self._threads and time.monotonic() - max(self._last_end, *began) > patience
 
     def _call_off(self, job: _Job) -> None:
         job.batch.status[job.batch.take_rest().start :] = _CALLED_OFF
         self._end_rows(job)
 
-    def check_stall(self) -> None:
+    def check_stall(self, readers: Readers) -> None:
         """Calls off the reads that wait behind stuck threads, or they would come to hold all the host tier's room."""
-        for job in list(itertools.islice(self._jobs, 2 * self._threads)):  # No thread has reached the rest.
+        for job in list(itertools.islice(readers.jobs, 2 * readers.count)):  # No thread has reached the rest.
             if time.monotonic() - job.asked_at > _SLOW_SECONDS:
                 self._end_rows(job)
-        for job in list(self._jobs) if self._jobs and self._all_are_stuck() else ():
+        for job in list(readers.jobs) if readers.jobs and readers.are_stuck() else ():
             self._call_off(job)

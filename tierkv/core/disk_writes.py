@@ -1,23 +1,26 @@
-"""The way to the disk: workers encode a batch of blocks, and one thread changes the files."""
+"""The way to the disk: workers encode a batch of blocks, and a thread for each drive changes its files."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
-from itertools import cycle
+from itertools import cycle, zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 from tierkv.core import heap
-from tierkv.core.pins import SavedPins
+from tierkv.core.disk_copies import Copier, entry_of
+from tierkv.core.disk_drives import Drive, Drives
+from tierkv.core.disk_pins import SavedPins
 from tierkv.directory.tier import Move
 from tierkv.disk.codec import Geometry
 from tierkv.disk.database import PAGE_BYTES
 from tierkv.disk.record import HEADER_BYTES, PACKING_BYTES, Entry, pack_record
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import footprint
-from tierkv.disk.shelf import NoSpaceError, Shelf
+from tierkv.disk.shelf import NoSpaceError, file_of
 from tierkv.disk.workers import Bench, Scratch, Workers
 from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
@@ -30,6 +33,7 @@ _log = logging.getLogger("tierkv")
 _BATCH_BYTES = 16 * MIB
 _TICK = 1.0  # Seconds between saves of recency, and between tries at a failing disk.
 _SPACE_TRIES = 8
+_FILES_A_TICK = 8  # Whose recency is saved. Each costs a commit.
 
 
 _Block = tuple[bytes, Spans, Geometry]
@@ -48,12 +52,12 @@ class Batch(NamedTuple):
 
 
 class Encoder:
-    """Two batches may be alive at once: the records of a third take the memory of the first."""
+    """For one drive. Two batches may be alive at once: the records of a third take the memory of the first."""
 
-    def __init__(self, core: "Core", seals: Seals, shapes: Mapping[int, Geometry], codec: str, threads: int) -> None:
-        self._core, self._seals, self._shapes, self._codec, self._threads = core, seals, shapes, codec, threads
-        self._scratches = cycle([[Scratch() for _ in range(threads)] for _ in range(2)])
-        self.workers = Workers("encode", threads)
+    def __init__(self, core: "Core", seals: Seals, shapes: Mapping[int, Geometry], codec: str, pool: Workers) -> None:
+        self._core, self._seals, self._shapes, self._codec, self._threads = core, seals, shapes, codec, pool.count
+        self._scratches = cycle([[Scratch() for _ in range(pool.count)] for _ in range(2)])
+        self.workers = pool
 
     def start(self, moves: list[Move]) -> Batch:
         """Called with the lock held. A job for each thread, as handing small blocks over would be most of the work."""
@@ -92,191 +96,282 @@ def _attempt(step: Callable[[], None]) -> BaseException | None:
 
 
 class WriteBehind:
-    """It works in rounds: remove what was evicted or deleted, add a batch, save pins and recency.
+    """One drive's writer. It works in rounds: remove what was evicted or deleted, add a batch, save pins and recency.
 
     The next batch is encoded meanwhile. A caller that needs something on disk takes a `ticket` and waits until
     `served` reaches it.
     """
 
-    def __init__(self, core: "Core", shelf: Shelf, pins: SavedPins) -> None:
+    def __init__(self, core: "Core", drives: Drives, drive: Drive, pins: SavedPins, encoder: Encoder) -> None:
         self._core, self._directory, self._backlog = core, core.directory, core.directory.backlog
-        self._shelf, self._pins = shelf, pins
-        self._ahead = Batch([], [])
+        self._drives, self._drive, self._pins, self._encoder = drives, drive, pins, encoder
+        self.copier = Copier(core, drives, drive)
+        self._batch, self._ahead = Batch([], []), Batch([], [])
         self._trimmed_rows = heap.MANY_ROWS
-        self._batch_bytes = min(_BATCH_BYTES, shelf.budget.shard_fill // 32)
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tierkv-write", daemon=True)
         self._busy_since: float | None = None
         self._next_tick = self._retry_at = 0.0
-        self._stopping = self._sync = self._was_short = False
+        self._stopping = self._thorough = self._was_short = False
         self._tickets = self.served = 0
-        self.error: BaseException | None = None  # Why the last round failed, if it did.
-        self.promise_error: BaseException | None = None  # The same, if it left a deletion, a pin or a sync undone.
+        self.unwritten = 0  # Blocks that it had to give up although the cap had room for them.
+        self.promise_error: BaseException | None = None  # Why the last round left a deletion or a pin undone.
 
-    def start(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+    def start(self) -> None:
         self._thread.start()
 
-    def ticket(self, sync: bool = False) -> int:
+    @property
+    def batch_bytes(self) -> int:
+        return min(
+            _BATCH_BYTES,
+            *(shelf.room // shelf.budget.shards // 8 for shelf in self._drive.shelves),
+            self._drive.room // 32,
+        )
+
+    @property
+    def is_idle(self) -> bool:
+        return self._busy_since is None
+
+    def ticket(self, thorough: bool = False) -> int:
         """Asks for a round that starts from now, even on a failing disk. Called with the lock held."""
         self._tickets += 1
-        self._sync |= sync
+        self._thorough |= thorough
         self._retry_at = 0
         self._wake.set()
         return self._tickets
 
-    def wake_if_needed(self) -> None:
-        if self._directory.tiers.disk_open and self._has_work():
+    def wake(self) -> None:
+        if not self._wake.is_set():
             self._wake.set()
 
-    def _has_work(self) -> bool:
-        return bool(self._backlog.to_disk.first() or self._backlog.trash or self._directory.pins.changed)
-
     def check_stall(self) -> None:
-        """A disk that has not answered for the timeout is closed until it does, so that no one else waits for it."""
-        since = self._busy_since
-        if since and self._directory.tiers.disk_open and time.monotonic() - since > max(self._core.timeout, _TICK):
-            _log.warning("The disk has stalled. Blocks that leave memory are dropped until it answers.")
-            self._directory.spilling.set_disk_open(False)
+        """A drive that has not answered for the timeout is closed until it does, so that no one else waits for it.
 
-    def stop(self, timeout: float) -> bool:
+        One of several has half as long, so that the others can still do its work in time.
+        """
+        since, drive, drives = self._busy_since, self._drive, self._drives
+        patience = max(self._core.timeout, _TICK) / min(2, len(drives.all))
+        if since and not drive.is_stalled and drive.silent_for(since) > patience:
+            _log.warning("The disk under %s has stalled. It takes no blocks until it answers.", drive.path)
+            drive.is_stalled = True
+            drives.note_health()
+        if drive.is_stalled and any(other.is_healthy for other in drives.all):
+            for batch in (self._batch, self._ahead):
+                if all(job.done() for job in batch.jobs):
+                    self._give_back(batch)
+
+    def _give_back(self, batch: Batch) -> None:
+        while batch.moves:
+            self._directory.placement.fail(batch.moves.pop())
+
+    def stop(self) -> None:
         self._stopping = True
         self._wake.set()
-        self._thread.join(timeout)
-        return not self._thread.is_alive() and self._encoder.workers.close(timeout)
+
+    def join(self, timeout: float) -> bool:
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def _run(self) -> None:
         while not self._stopping:
-            self._wake.wait(_TICK)
+            if not self._wake.wait(_TICK):
+                self._drive.kept.close()
             self._wake.clear()
             while not self._stopping and time.monotonic() >= self._retry_at and self._round():
                 pass
+        _attempt(self.save_roster)
 
     def _round(self) -> bool:
         """Says whether there is more to do."""
+        drive, more = self._drive, list[bool]()
         with self._core.lock:
             self._busy_since = time.monotonic()
-            ticket, sync, self._sync = self._tickets, self._sync, False
-            thorough = ticket > self.served or self._busy_since >= self._next_tick
+            ticket, thorough, self._thorough, marks = self._tickets, self._thorough, False, drive.marks
+            marks = 0 if self._directory.placement.lingering else marks
+            checks = ticket > self.served or self._busy_since >= self._next_tick
             self._directory.spilling.set_disk_open(True)
-            batch = self._ahead if self._ahead.moves else self._begin_batch()
-            self._ahead = Batch([], []) if self.error else self._begin_batch()
-        # A disk with no room for blocks often has room for the rest, so each step is tried whatever became of the last.
-        block_error = _attempt(lambda: self._write(batch.moves, batch.records()))
-        if not self._ahead.moves:
-            _attempt(self._shelf.drop_pages)
-        promise_errors = [_attempt(self.empty_trash), _attempt(self._pins.save)]
-        recency_error = _attempt(self._tick) if thorough else None
-        promise_errors += [_attempt(self._shelf.sync), _attempt(self._pins.file.sync)] if sync else []
-        promise_error = next(filter(None, promise_errors), None)
-        error = block_error or promise_error or recency_error
-        batch.wait()
+            more.append(self._drives.refit())
+            self._batch, self._ahead = self._ahead if self._ahead.moves else self._begin_batch(), Batch([], [])
+            if self._batch.moves and not drive.error:
+                self._ahead = self._begin_batch()
+            self._drives.wake_if_needed()
+        error = promise_error = _attempt(self._claim)
+        if not error:
+            # A disk with no room for blocks often has room for the rest, so each step is tried whatever the last did.
+            errors = [_attempt(partial(self._write, self._batch) if self._batch.moves else self._probe)]
+            errors.append(_attempt(lambda: more.append(self.copy_records())))
+            steps: list[Callable[[], None]] = [
+                self.empty_trash,
+                partial(self._pins.save, drive, checks),
+                self.save_roster,
+            ]
+            promise_error = next(filter(None, [_attempt(step) for step in steps]), None)
+            errors += [promise_error, _attempt(partial(self._tick, thorough)) if checks else None]
+            error = next(filter(None, errors), None)
+        self._batch.wait()
         if error:
             self._ahead.wait()
-            batch, self._ahead = Batch(batch.moves + self._ahead.moves, []), Batch([], [])
         with self._core.lock:
             self.served, self.promise_error = ticket, promise_error
-            self._sync |= sync and promise_error is not None
-            self._end_round(batch.moves, error)
+            if marks and marks == drive.marks and not promise_error:
+                drive.marks = 0
+                self._drives.roster.clear(shelf.folder for shelf in drive.shelves)
+            self._end_round(error)
+            self._wake.clear()
             self._core.step()
             self._core.lock.notify_all()
-            return error is None and (bool(self._ahead.moves) or self._has_work())
+            is_asked = self._tickets > self.served or self._wake.is_set()
+            return is_asked or (error is None and (bool(self._ahead.moves) or any(more)))
 
     def _begin_batch(self) -> Batch:
-        return self._encoder.start(self._directory.spilling.begin_writes(self._batch_bytes))
+        if not self._drives.has_turn(self._drive):
+            return Batch([], [])
+        if moves := self._directory.spilling.begin_writes(self.batch_bytes):
+            self._drives.took_turn(self._drive)
+        return self._encoder.start(moves)
 
-    def _end_round(self, unwritten: list[Move], error: BaseException | None) -> None:
-        self._busy_since = None
+    def _end_round(self, error: BaseException | None) -> None:
+        drive, self._busy_since = self._drive, None
         self.note_losses()
         if error:
-            if not self.error:
-                _log.warning("The disk takes no writes (%s). The cache serves on, and will try again.", error)
+            if not drive.error:
+                _log.warning(
+                    "The disk under %s takes no writes (%s). The cache serves on, and will try again.",
+                    drive.path,
+                    error,
+                )
             self._core.counters.disk_errors += 1
+            drive.errors += 1
             self._retry_at = 0 if self._tickets > self.served else time.monotonic() + _TICK
-        self.error = error
-        self._directory.spilling.set_disk_open(error is None)
-        for move in unwritten:
-            self._directory.placement.fail(move)
+        drive.error, drive.is_stalled = error, False
+        self._drives.note_health()
+        self._drives.refit()
+        for batch in (self._batch, self._ahead) if error else (self._batch,):
+            self._give_back(batch)
 
-    def _write(self, pending: list[Move], encoded: list[Bytes]) -> None:
-        """Takes each move out of `pending` as it ends it."""
+    def _claim(self) -> None:
+        for shelf in self._drive.shelves:
+            shelf.claim()
+            if shelf.folder.was_remade:
+                shelf.check_files()
+                with self._core.lock:
+                    shelf.folder.was_remade, self._next_tick = False, 0
+                    self._drives.roster.renew(shelf.folder)
+
+    def _probe(self) -> None:
+        """A failing drive that has no blocks to write must show in another way that it has recovered."""
+        for shelf in self._drive.shelves if self._drive.error and len(self._drives.all) > 1 else ():
+            shelf.folder.probe()
+
+    def save_roster(self) -> None:
+        for shelf in self._drive.shelves:
+            with self._core.lock:
+                entry = self._drives.roster.entry(shelf.folder)
+            if entry != shelf.folder.roster:
+                shelf.claim()
+                shelf.folder.record_roster(entry, shelf.cap)
+
+    def _write(self, batch: Batch) -> None:
+        """Takes each move out of the batch as it ends it. `check_stall` may take them all meanwhile."""
         spilling, index, lock = self._directory.spilling, self._directory.index, self._core.lock
+        encoded, pending, seals = batch.records(), batch.moves, self._drive.shelves[0].seals
         with lock:
-            records, admitted = [], []
-            for move, record in zip(pending, encoded, strict=True):
-                if spilling.admit_write(move, footprint(record.size, index.kind[move.block], self._shelf.seals)):
-                    records.append((self._entry(move.block, record.size), record))
+            records, admitted, sizes = [], [], []
+            for move, record in zip(pending, encoded, strict=False):
+                if spilling.admit_write(move, size := footprint(record.size, index.kind[move.block], seals)):
+                    records.append((entry_of(self._core, move.block, record.size), record))
                     admitted.append(move)
+                    sizes.append(size)
             pending[:] = admitted
-        addresses = self._add(records)
+        try:
+            addresses = self.add(records)
+        except NoSpaceError:
+            addresses = []
         with lock:
-            moves = list(pending)
-            pending.clear()
-            for i, move in enumerate(moves):
-                if addresses:
-                    spilling.finish_write(move, addresses[i])
-                else:
-                    spilling.refuse_write(move)
+            if not pending:
+                self._backlog.trash += zip(addresses, sizes, strict=False)
+            for move, address in zip_longest(pending[:], addresses if pending else ()):
+                del pending[0]
+                if address:
+                    spilling.finish_write(move, address)
+                    continue
+                self.unwritten += not index.low[move.block] and bool(index.key[move.block])
+                spilling.refuse_write(move)
+            if self.unwritten and not self._was_short:
+                self._was_short = True
+                _log.warning("The disk tier's free pages are too scattered for some blocks, which are not written.")
 
-    def _entry(self, block: int, record_bytes: int) -> Entry:
-        index = self._directory.index
-        parent, used_at = index.key[index.parent[block]], index.used_at[block] + self._directory.clock.skew()
-        low = bool(index.low[block])
-        return Entry(index.key[block], parent, index.kind[block], index.end[block], low, used_at, record_bytes)
-
-    def _add(self, records: list[tuple[Entry, Bytes]]) -> list[int]:
-        disk = self._directory.tiers.disk
+    def add(self, records: list[tuple[Entry, Bytes]], tries: int = _SPACE_TRIES) -> list[int]:
+        """Writes to the folder with most room, and evicts more if it must. Raises NoSpaceError if that is no help."""
+        disk, nbytes = self._directory.tiers.disk, sum(max(record.size, PAGE_BYTES) for _, record in records)
         assert disk is not None
-        for tries in range(1, _SPACE_TRIES + 1):
-            self.empty_trash()
-            try:
-                return self._shelf.add(records) if records else []
-            except NoSpaceError:
-                more = tries * sum(max(record.size, PAGE_BYTES) for _, record in records)
+        for tried in range(tries if records else 0):
+            if tried:
                 with self._core.lock:
                     self.note_losses()
-                    low = all(entry.low for entry, _ in records)
+                    low, more = all(entry.low for entry, _ in records), tried * nbytes * len(self._drives.all)
                     self._directory.placement.make_room(disk, disk.free + more, low)
-        if not self._was_short and not all(entry.low for entry, _ in records):
-            self._was_short = True
-            _log.warning("The disk tier's free pages are too scattered for some blocks, which are not written.")
+            self.empty_trash()
+            shelves = sorted(self._drive.shelves, key=lambda shelf: shelf.used - shelf.room)
+            for shelf in shelves if tried or tries == 1 else shelves[:1]:
+                with contextlib.suppress(NoSpaceError):
+                    addresses = shelf.add(records)
+                    self._drive.written_bytes += sum(record.size for _, record in records)
+                    return addresses
+        if records:
+            raise NoSpaceError
         return []
 
-    def empty_trash(self) -> None:
-        with self._core.lock:
-            trash, self._backlog.trash = self._backlog.trash, []
-        try:
-            self._shelf.remove(trash)
-        finally:
-            with self._core.lock:
-                self._backlog.trash += trash
+    def copy_records(self) -> bool:
+        """Says whether there may be more."""
+        moved = any(self.copier.empty_retired(shelf, self.batch_bytes) for shelf in self._drive.shelves)
+        return (bool(self._backlog.to_copy) and self.copier.copy_pinned(self.batch_bytes)) or moved
 
-    def _tick(self) -> None:
-        self._next_tick = time.monotonic() + _TICK
+    def empty_trash(self) -> None:
+        drive, drives = self._drive, self._drives
+        with self._core.lock:
+            drives.hand_out()
+            trash, drive.trash = drive.trash, []
+            shares = {shelf: list[tuple[int, int]]() for shelf in drive.shelves}
+        for record in trash:
+            shares[drives.shelf_of(record[0])].append(record)
+        try:
+            for shelf, share in shares.items():
+                shelf.remove(share)
+        finally:
+            left = [record for share in shares.values() for record in share]
+            removed = sum(size for _, size in trash) - sum(size for _, size in left)
+            with self._core.lock:
+                drive.trash += left
+                drive.trash_bytes -= removed
+
+    def _tick(self, thorough: bool) -> None:
+        is_due = time.monotonic() >= self._next_tick
+        if is_due:
+            self._next_tick = time.monotonic() + _TICK
         if (rows := len(self._directory.index.key)) > self._trimmed_rows:
             self._trimmed_rows = rows
             heap.trim()
-        self._shelf.check_files()
-        self._save_recency()
-
-    def _save_recency(self) -> None:
-        index, disk = self._directory.index, self._directory.tiers.disk
-        assert disk is not None
-        with self._core.lock:
-            blocks, self._backlog.used = self._backlog.used, set()
-            skew = self._directory.clock.skew()
-            uses = [(disk.place[b], bool(index.low[b]), index.used_at[b] + skew) for b in blocks if disk.place[b]]
-        try:
-            self._shelf.mark_used(uses)
-        except BaseException:
+        for shelf in self._drive.shelves:
+            shelf.check_files()
+        if is_due or thorough:
             with self._core.lock:
-                self._backlog.used.update(block for block in blocks if disk.size[block])
-            raise
+                self._drives.hand_out_uses()
+                uses, self._drive.uses = self._drive.uses, {}
+            for address, use in uses.items():
+                self._drives.shelf_of(address).uses[file_of(address)][address] = use
+            for shelf in self._drive.shelves:
+                shelf.save_uses(None if thorough else _FILES_A_TICK)
 
     def note_losses(self) -> None:
-        disk, counters = self._directory.tiers.disk, self._core.counters
+        disk, counters, backlog = self._directory.tiers.disk, self._core.counters, self._backlog
         assert disk is not None
-        if self._shelf.lost:
-            counters.damaged_files += len(self._shelf.lost)
-            counters.damaged_blocks += self._directory.spilling.lose_all(disk, self._shelf.is_lost)
-            self._shelf.lost.clear()
+        for shelf in self._drive.shelves:
+            if shelf.lost:
+                for block in [block for block, address in backlog.copies.items() if file_of(address) in shelf.lost]:
+                    backlog.drop_copy(block)
+                counters.damaged_files += len(shelf.lost)
+                counters.damaged_blocks += self._directory.spilling.lose_all(disk, self._drives.blocks_in(shelf.lost))
+                self._drive.errors += len(shelf.lost)
+                shelf.lost.clear()

@@ -27,9 +27,9 @@ class Counters:
 
 
 def gather_stats(core: "Core", files: bool = True) -> Stats:
-    """Without `files` it does not look at the disk, so an engine's step can afford it."""
-    file_bytes = core.disk.folder.file_bytes() if core.disk and files else 0
+    """Without `files` it leaves out the disk's files and drives, so an engine's step can afford it."""
     with core.lock:
+        file_bytes, drives = (core.disk.file_bytes(), core.disk.drive_stats()) if core.disk and files else (0, ())
         directory, counters = core.directory, asdict(core.counters)
         hits = counters.pop("hit_tokens")
         tiers = {name: TierStats(hit_tokens=tokens) for name, tokens in hits.items()} | {
@@ -37,4 +37,5 @@ def gather_stats(core: "Core", files: bool = True) -> Stats:
             for name, tier in directory.tiers.named.items()
         }
         leases, pins = directory.placement.leases, len(directory.pins.entries)
-        return Stats(tiers, hit_tokens=sum(hits.values()), leases=leases, pins=pins, file_bytes=file_bytes, **counters)
+        counters |= {"file_bytes": file_bytes, "drives": drives}
+        return Stats(tiers, hit_tokens=sum(hits.values()), leases=leases, pins=pins, **counters)

@@ -23,6 +23,9 @@ class Backlog:
         self.writing: set[int] = set()
         self.used: set[int] = set()  # On disk with an outdated time of use.
         self.trash: list[tuple[int, int]] = []  # The address and size of each record to remove.
+        self.copies: dict[int, int] = {}  # The address of a pinned block's second record, which is on another drive.
+        self.to_copy: dict[int, bool] = {}  # Pinned blocks that may lack one, and whether it is being made.
+        self.copy_bytes = 0
         index.on_grow(self._grow)
 
     def _grow(self, size: int) -> None:
@@ -114,5 +117,37 @@ class Backlog:
         disk = self._tiers.disk
         assert disk is not None
         self.used.discard(block)
+        self.drop_copy(block)
         if disk.place[block]:
             self.trash.append((disk.place[block], disk.size[block]))
+
+    def want_copy(self, block: int) -> None:
+        if self._tiers.disk and self._tiers.disk.pins[block] and block not in self.copies:
+            self.to_copy.setdefault(block, False)
+
+    def keep_copy(self, block: int, address: int, is_sound: bool = True) -> None:
+        """Takes a second record of the same size as a block's first. One that is not needed goes to the trash."""
+        disk = self._tiers.disk
+        assert disk is not None
+        if is_sound and disk.pins[block] and block not in self.copies:
+            self.copies[block] = address
+            self.copy_bytes += disk.size[block]
+            self.to_copy.pop(block, None)
+        else:
+            self.trash.append((address, disk.size[block]))
+
+    def drop_copy(self, block: int) -> None:
+        assert self._tiers.disk is not None
+        self.to_copy.pop(block, None)
+        if address := self.copies.pop(block, 0):
+            self.trash.append((address, self._tiers.disk.size[block]))
+            self.copy_bytes -= self._tiers.disk.size[block]
+            self.want_copy(block)
+
+    def swap_copy(self, block: int) -> bool:
+        """Makes a block's second record its first, if it has one."""
+        assert self._tiers.disk is not None
+        if block in self.copies:
+            place = self._tiers.disk.place
+            place[block], self.copies[block] = self.copies[block], place[block]
+        return block in self.copies

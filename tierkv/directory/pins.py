@@ -158,6 +158,8 @@ class Pins:
                 self._index.low[block] = 0
                 tier.stay(block)
                 tier.order.discard(block)
+                if not tier.pages:
+                    self._placement.backlog.want_copy(block)
         self.entries[pin.id] = pin
         self.tip_count += len(pin.tips)
         self._schedule(pin, due)
@@ -178,6 +180,8 @@ class Pins:
                 tier.pins[block] -= 1
                 if not tier.pins[block]:
                     tier.pinned_bytes -= tier.cost(self._index.kind[block].nbytes)
+                    if not tier.pages:
+                        self._placement.backlog.drop_copy(block)
                     if tier.size[block]:
                         tier.order.push(block, early=spill_first and tier is pin.tier)
         for block in blocks:

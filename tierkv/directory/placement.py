@@ -209,6 +209,8 @@ class Placement:
 
     def lose(self, tier: Tier, block: int) -> None:
         """Stops trusting a copy. The caller settles the block."""
+        if tier is self.tiers.disk and self.backlog.swap_copy(block):
+            return self.backlog.drop_copy(block)
         self._withdraw(block, tier.bit, Reason.DAMAGED)
         if tier is self.tiers.disk and self.index.where[block]:
             self.backlog.want(block)

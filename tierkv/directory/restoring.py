@@ -1,5 +1,6 @@
 """Fills an empty directory with what was on the disk, a column at a time."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,10 @@ from numpy.typing import NDArray
 from tierkv.directory.placement import Placement
 from tierkv.directory.queues import FIRST_BLOCK, NO_BLOCK, view
 from tierkv.keys import KEY_BYTES
+from tierkv.results import Reason
+
+_SLICE = 512
+Spare = tuple[bytes, int, int]  # A key, and the address and size of a record.
 
 
 class Found(NamedTuple):
@@ -45,21 +50,32 @@ def _link(found: Found, rank: NDArray[np.int64], blocks: dict[bytes, int]) -> tu
     return parents, lost
 
 
-def restore(placement: Placement, found: Found) -> None:
-    """Fills the disk tier, perhaps past its capacity. Records that have lost an ancestor go to the trash."""
-    index, disk = placement.index, placement.tiers.disk
+def _all_but_one(found: Found, keys: list[bytes]) -> NDArray[np.bool_]:
+    """Of the records of each block. Named pages may differ in their ends, and the least suits every child."""
+    order = np.lexsort((found.used_at, -found.end.astype(np.int64))).tolist()
+    others = np.ones(len(keys), np.bool_)
+    others[list(dict(zip(map(keys.__getitem__, order), order, strict=True)).values())] = False
+    return others
+
+
+def restore(placement: Placement, found: Found) -> list[Spare]:
+    """Fills the disk tier, perhaps past its capacity. Records that have lost an ancestor go to the trash.
+
+    Returns the further records of the blocks that have several.
+    """
+    index, disk, spares = placement.index, placement.tiers.disk, list[Spare]()
     assert disk is not None
     while True:
         keys, rank = found.key.tolist(), 2 * found.end.astype(np.int64) + ~found.chained
         blocks = dict(zip(keys, range(FIRST_BLOCK, FIRST_BLOCK + len(keys)), strict=True))
         if len(blocks) < len(keys):
-            useless = np.ones(len(keys), np.bool_)
-            useless[np.fromiter(blocks.values(), np.int64) - FIRST_BLOCK] = False
+            useless = _all_but_one(found, keys)
+            spares += zip(*(part[useless].tolist() for part in (found.key, found.address, found.size)), strict=True)
         else:
             parents, useless = _link(found, rank, blocks)
+            placement.backlog.trash += zip(found.address[useless].tolist(), found.size[useless].tolist(), strict=True)
         if not useless.any():
             break
-        placement.backlog.trash += zip(found.address[useless].tolist(), found.size[useless].tolist(), strict=True)
         found = Found(*(column[~useless] for column in found))  # type: ignore[arg-type]
     rows = slice(FIRST_BLOCK, FIRST_BLOCK + len(blocks))
     index.fill(blocks, keys, found.kind.tolist(), parents)
@@ -72,3 +88,40 @@ def restore(placement: Placement, found: Found) -> None:
     if index.on_key:
         for block in blocks.values():
             index.on_key(block, 1)
+    return spares
+
+
+def in_slices(found: Found) -> Iterator[Found]:
+    """Parents before their children."""
+    order = np.argsort(2 * found.end.astype(np.int64) + ~found.chained, kind="stable")
+    for start in range(0, len(order), _SLICE):
+        yield Found(*(column[order[start : start + _SLICE]] for column in found))  # type: ignore[arg-type]
+
+
+def merge(placement: Placement, found: Found) -> list[Spare]:
+    """As `restore`, for a directory that is in use. The tier's capacity grows to hold them."""
+    index, disk, spares, now = placement.index, placement.tiers.disk, list[Spare](), placement.stamp()
+    assert disk is not None
+    for key, above, kind, chained, end, low, used_at, address, size in zip(*(c.tolist() for c in found), strict=True):
+        block, parent = index.blocks.get(key, NO_BLOCK), index.blocks.get(above, NO_BLOCK)
+        left = None if block else placement.departures.get(key)
+        follows = index.kind[parent].chained and index.end[parent] + chained <= end if parent else not any(above)
+        if not follows or (left and left.reason is Reason.DELETED):
+            placement.backlog.trash.append((address, size))
+        elif block and (disk.size[block] or index.kind[block] != kind):
+            spares.append((key, address, size))
+        else:
+            if not block:
+                block = index.add(key, kind, end, parent)
+                index.low[block], index.used_at[block] = low, min(used_at, now)
+            disk.occupy(block, size)
+            disk.place[block] = address
+            index.where[block] |= disk.bit
+            placement.backlog.want_copy(block)
+            if not disk.pins[block] and (index.low[block] or not parent):
+                disk.order.push(block, early=bool(index.low[block]))
+            elif not disk.pins[block]:
+                disk.order.push_before(block, parent)
+            placement.settle(block)
+    disk.capacity = max(disk.capacity, disk.used)
+    return spares

@@ -1,12 +1,13 @@
 """Moves downwards: from the GPU to host memory, and from there to the disk."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 from tierkv.directory.placement import NoRoom, Placement
 from tierkv.directory.queues import Queues
 from tierkv.directory.tier import DISK, GPU, Move, Tier
 
-_LEAST_WRITE_BYTES = 4096  # So that a batch of tiny blocks is bounded in number too.
+_ENTRY_BYTES = 512  # What a record takes besides its block.
+_MOST_WRITES = 4096  # Of a batch.
 
 
 class Spilling:
@@ -57,8 +58,8 @@ class Spilling:
         """The next batch for the disk. Each takes room there only in `admit_write`, once its size is known."""
         outbox, moves = self._backlog.to_disk, list[Move]()
         while self._tiers.disk_open and (block := outbox.first()):
-            max_bytes -= max(self._index.kind[block].nbytes, _LEAST_WRITE_BYTES)
-            if moves and max_bytes < 0:
+            max_bytes -= self._index.kind[block].nbytes + _ENTRY_BYTES
+            if (moves and max_bytes < 0) or len(moves) == _MOST_WRITES:
                 break
             outbox.discard(block)
             # Transit comes first: its room is what a waiting `put` needs.
@@ -91,6 +92,7 @@ class Spilling:
     def finish_write(self, move: Move, address: int) -> None:
         assert move.target is not None
         move.target.place[move.block] = address
+        self._backlog.want_copy(move.block)
         self._placement.finish(move)
 
     def set_disk_open(self, is_open: bool) -> None:
@@ -108,10 +110,10 @@ class Spilling:
                     tier.stay(block)
                 self._placement.settle(block)
 
-    def lose_all(self, tier: Tier, at: Callable[[int], bool] = lambda place: True) -> int:
-        """Stops trusting the copies in a tier, or those at some of its places. Returns how many there were."""
+    def lose_all(self, tier: Tier, among: Iterable[int] | None = None) -> int:
+        """Stops trusting the copies in a tier, or those of some blocks. Returns how many there were."""
         where = self._index.where
-        lost = [b for b in self._index.blocks.values() if where[b] & tier.bit and at(tier.place[b])]
+        lost = [b for b in (self._index.blocks.values() if among is None else among) if where[b] & tier.bit]
         for block in self._index.tail_first(lost):
             self._placement.lose(tier, block)
             self._placement.settle(block)

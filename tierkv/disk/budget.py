@@ -1,15 +1,22 @@
 """How a byte cap is shared among the files of a folder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tierkv.disk.database import LOCK_FILE_BYTES, PAGE_BYTES
+from tierkv.disk.database import PAGE_BYTES
 from tierkv.sizes import GIB, KIB, MIB
 
-_MARKER_BYTES = 8 * KIB
+_MARKER_BYTES = 24 * KIB
 _LEAST_PIN_BYTES = 32 * PAGE_BYTES
 _SHARD_RESERVE = 32 * PAGE_BYTES  # Tree roots, and the copies that each transaction makes of them.
 _FILL = 0.9  # LMDB needs the rest to find runs of free pages.
-_MAX_SHARDS = 16
+_MAX_SHARDS = 128
+SMALL_LOSS = 10**9  # Damage to a file's tree loses that file. None need be smaller than this, or 1% of the cap.
+
+
+def fill_of(file_bytes: int) -> int:
+    """The bytes of records that a file of this size is meant for."""
+    return int((file_bytes - _SHARD_RESERVE) * _FILL)
 
 
 @dataclass(frozen=True)
@@ -23,14 +30,19 @@ class Budget:
     @classmethod
     def of(cls, cap_bytes: int, largest_record: int, pin_file_bytes: int = 0) -> "Budget":
         pin_bytes = max(min(cap_bytes // 100, GIB), _LEAST_PIN_BYTES, pin_file_bytes)
-        rest = cap_bytes - pin_bytes - LOCK_FILE_BYTES - _MARKER_BYTES
-        # Damage to a file's tree loses that file, so there are several, but each must hold many records.
-        shards = max(1, min(_MAX_SHARDS, rest // max(256 * MIB, 64 * largest_record)))
-        return cls(pin_bytes, shards, rest // shards - LOCK_FILE_BYTES)
+        rest = cap_bytes - pin_bytes - _MARKER_BYTES
+        # Small files bound what damage costs, but each must hold many records.
+        shards = max(rest // max(256 * MIB, 64 * largest_record), -(-rest // max(SMALL_LOSS, 8 * largest_record)))
+        shards = max(1, min(_MAX_SHARDS, shards))
+        return cls(pin_bytes, shards, rest // shards)
 
     @property
     def shard_fill(self) -> int:
-        return int((self.shard_bytes - _SHARD_RESERVE) * _FILL)
+        return fill_of(self.shard_bytes)
+
+    @property
+    def file_bytes(self) -> int:
+        return self.shards * self.shard_bytes
 
     @property
     def record_bytes(self) -> int:
@@ -42,3 +54,23 @@ def least_cap(largest_record: int) -> int:
     while (short := largest_record - Budget.of(cap, largest_record).record_bytes) > 0:
         cap += short + PAGE_BYTES
     return cap
+
+
+def share_out(budget: Budget, lengths: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """The limit of each file that is to stay, and the bytes that are left for new ones. A file cannot be made smaller.
+
+    The other files are to be emptied. Those are the ones that the cap has no place for, and else one that is too large
+    a loss, if there is room for its records beside it.
+    """
+    limits, left = dict[int, int](), budget.file_bytes
+    for number in sorted(lengths, key=lambda number: -lengths[number]):
+        if max(lengths[number], budget.shard_bytes // 2) <= left:
+            limits[number] = min(left, max(lengths[number], budget.shard_bytes))
+            left -= limits[number]
+    too_large = [n for n in limits if lengths[n] > max(SMALL_LOSS, budget.shard_bytes * _MAX_SHARDS // 100)]
+    if too_large and len(limits) == len(lengths) and lengths[too_large[-1]] <= left:
+        del limits[too_large[-1]]
+    elif limits and (rest := left % budget.shard_bytes) < budget.shard_bytes // 4:  # Too little for a file of its own.
+        limits[next(reversed(limits))] += rest
+        left -= rest
+    return limits, left

@@ -1,26 +1,27 @@
-"""One LMDB file, opened only after its structure has been checked."""
+"""One LMDB file, opened only after its structure has been checked.
+
+LMDB has the file open only while it is being written, and with no lock file. All reading is by plain reads. So an idle
+file costs no descriptor and no map, and a stalled or dead disk cannot reach a reader through a page fault.
+"""
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
-import re
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import lmdb
 
 from tierkv.disk.record import DamageError
-from tierkv.disk.structure import PAGE_SIZES, Items, check_structure, page_bytes_of
+from tierkv.disk.structure import NAMES, PAGE_SIZES, Items, Table, check_structure, page_bytes_of, read_table
 
 PAGE_BYTES = min(mmap.PAGESIZE, PAGE_SIZES[-1])  # Of a new file. One from another machine has its own.
-MAX_READERS = 126
-LOCK_FILE_BYTES = 16384
-_READER_SECONDS = 1.0
-_WRITE_AND_WAIT = 7  # The three flags of sync_file_range.
+_PUNCH_HOLE = 3  # With the flag that keeps the file's size.
 
 # Errors that say the file is bad, not that the disk is full or failing.
 CORRUPTION = (
@@ -44,6 +45,31 @@ class Room(IntEnum):
     TO_REMOVE = 2
 
 
+class View(NamedTuple):
+    """The record of each named table after some commit. Its pages stay as they are until two more have been made."""
+
+    commits: int
+    tables: dict[bytes, bytes]
+
+    def table(self, name: bytes) -> Table:
+        return Table.of(self.tables[name]) if name in self.tables else Table(0, 0, 0, 0, 0, 0, 0, -1)
+
+
+class Descriptors:
+    """Two for one file, which close with the last reference. The second bypasses the page cache where that can be."""
+
+    file = direct = -1
+
+    def __init__(self, path: Path, flags: int = os.O_RDONLY) -> None:
+        self.file = self.direct = os.open(path, flags)
+        with contextlib.suppress(OSError):
+            self.direct = os.open(path, flags | os.O_DIRECT)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        for descriptor in {self.file, self.direct} - {-1}:
+            close(descriptor)
+
+
 @cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
@@ -54,112 +80,163 @@ def remove(path: Path) -> None:
         name.unlink(missing_ok=True)
 
 
+def sync_folder(path: Path) -> None:
+    """Syncing a file does not sync its name, nor the removal of another."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some file systems have no such thing.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def punch_hole(descriptor: int, start: int, nbytes: int) -> None:
+    """Gives a part of a file back to the file system, if that can take it."""
+    _libc().fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(nbytes))
+
+
 def is_blank(path: Path) -> bool:
     """Whether a file is missing, or has at most its headers, as when a kill or a full disk cut its making short."""
     return not path.exists() or path.stat().st_size <= 2 * page_bytes_of(path)
 
 
-class Database:
-    """The file never grows past `max_bytes`. With `max_bytes` None it is opened only to be read."""
+class KeptOpen:
+    """The few files that one writer changed last. Opening a file costs about as much as a small commit."""
 
-    def __init__(self, path: Path, max_bytes: int | None, live: bool = False) -> None:
+    def __init__(self, most: int = 4) -> None:
+        self._most = most
+        self._open: dict[Database, tuple[int, lmdb.Environment]] = {}
+
+    def take(self, database: "Database", max_bytes: int) -> lmdb.Environment | None:
+        size, env = self._open.pop(database, (0, None))
+        if env and size != max_bytes:
+            env.close()
+        return env if size == max_bytes else None
+
+    def keep(self, database: "Database", max_bytes: int, env: lmdb.Environment) -> None:
+        self._open[database] = max_bytes, env
+        self.close(all_but=self._most)
+
+    def close(self, all_but: int = 0) -> None:
+        while len(self._open) > all_but:
+            self._open.pop(next(iter(self._open)))[1].close()
+
+
+class Database:
+    """The file never grows past `max_bytes`, which may change between writes. With None it is only to be read.
+
+    One thread at a time may write. Each commit is synced before it counts, so a power cut undoes none.
+    """
+
+    def __init__(self, path: Path, max_bytes: int | None, tables: Sequence[bytes] = (), live: bool = False) -> None:
         """`live` says that another process has checked the file and is writing to it."""
-        self.path = path
+        self.path, self.max_bytes, self._tables = path, max_bytes, tables
         self.found: dict[bytes, Items] = {}  # What the check read, for whoever takes it.
+        self.view, self.page_bytes, self.length = View(0, {}), PAGE_BYTES, 0
+        self.kept = KeptOpen(0)
+        self._inode = 0
+        self._is_named = self._is_sure = True
         if max_bytes is not None and is_blank(path):
-            path.unlink(missing_ok=True)
+            remove(path)
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            self._is_named = False
         elif not live:
-            self.found = check_structure(path)
-        if max_bytes is None:
-            self.env = lmdb.open(str(path), subdir=False, readonly=True, lock=live, max_dbs=2)
-        else:
-            self.env = self._open_to_write(max_bytes)
-        self.page_bytes: int = self.env.stat()["psize"]
-        self._ballast = bytes(self.page_bytes // 2)  # Too large for a tree page, so it takes a page of its own.
-        # About what a transaction on one record copies: a path in each tree. Larger files have deeper trees.
-        self._path_pages = min(8 + (max_bytes or 0) // self.page_bytes // 64, 32)
-        self.file = open(path, "rb")  # noqa: SIM115 (closed in close)
-        self._length = 0
+            self.found, self.page_bytes = check_structure(path), page_bytes_of(path)
+            self.view = View(0, {name: value for name, value in self.found[NAMES].pairs() if name in self.found})
+            if max_bytes is not None:  # Earlier versions kept a table of readers.
+                Path(f"{path}-lock").unlink(missing_ok=True)
         self.check_file()
 
-    def _open_to_write(self, max_bytes: int) -> lmdb.Environment:
-        # LMDB maps its lock file, and a page of it with no room on the disk would be a SIGBUS. Give it room first.
-        lock = os.open(f"{self.path}-lock", os.O_WRONLY | os.O_CREAT, 0o600)
+    @property
+    def is_filled(self) -> bool:
+        return self.length > 2 * self.page_bytes
+
+    def check_file(self, descriptor: int | None = None) -> None:
+        """Raises if the file was cut, deleted or replaced while in use. LMDB would not survive a cut one."""
+        length = self.length
         try:
-            os.posix_fallocate(lock, 0, LOCK_FILE_BYTES // 2)
-        finally:
-            os.close(lock)
-        return lmdb.open(
-            str(self.path),
-            subdir=False,
-            map_size=max_bytes - max_bytes % PAGE_BYTES,
-            mode=0o600,
-            max_dbs=2,
-            max_readers=MAX_READERS,
-            sync=False,
-            readahead=False,
-            lib_version=0,
-        )
+            status = os.stat(self.path if descriptor is None else descriptor)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamageError(f"{self.path.name} was deleted while in use") from None
+        self._inode = self._inode or status.st_ino
+        if status.st_size < length or status.st_ino != self._inode:
+            raise DamageError(f"{self.path.name} was cut short or replaced while in use")
+        self.length = max(self.length, status.st_size)
 
-    def check_file(self) -> None:
-        """Raises if the file was cut or deleted while open. Reading the map of a cut file would be fatal."""
-        length = self._length
-        status = os.fstat(self.file.fileno())
-        if status.st_size < length or not status.st_nlink:
-            raise DamageError(f"{self.path.name} was cut short or deleted while in use")
-        self._length = max(self._length, status.st_size)
+    def open(self, flags: int = os.O_RDONLY) -> Descriptors:
+        try:
+            opened = Descriptors(self.path, flags)
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamageError(f"{self.path.name} was deleted while in use") from None
+        self.check_file(opened.file)
+        return opened
 
-    def write(self, change: Callable[[lmdb.Transaction], object], leaving: Room) -> None:
-        """Commits `change`, which may be run twice, or raises `MapFullError` if it would not leave that room."""
+    def items(self, table: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The keys and values of a table as it is now, even while another thread or process writes."""
+        found = None if is_blank(self.path) else read_table(self.path, table)
+        return found.pairs() if found else iter(())
+
+    def write(self, change: Callable[..., object], leaving: Room) -> None:
+        """Commits `change`, or raises `MapFullError` if it would not leave that room.
+
+        `change` is given the transaction and each named table, and may be run twice.
+        """
         try:
             self._write(change, leaving)
         except lmdb.MapFullError:
-            self._reclaim()
+            # LMDB reuses the pages that a transaction freed only two transactions later. This is the one between.
+            with contextlib.suppress(lmdb.MapFullError):
+                self._write(lambda txn, *_: txn.put(b"nudge", b"") and txn.delete(b"nudge"), Room.NONE)
             self._write(change, leaving)
 
-    def _write(self, change: Callable[[lmdb.Transaction], object], leaving: Room) -> None:
-        with self.env.begin(write=True) as txn:
-            change(txn)
-            # LMDB does not say how many pages it could still give out, so take them and give them back.
-            trial = self.env.begin(write=True, parent=txn)
-            try:
-                for number in range(leaving * self._path_pages):
-                    trial.put(b"\xff%c" % number, self._ballast)
-            finally:
-                trial.abort()
+    def _write(self, change: Callable[..., object], leaving: Room) -> None:
+        with self._environment() as env:
+            if not self._is_sure:  # A commit that failed may have been made all the same.
+                with env.begin() as txn:
+                    self.view = View(self.view.commits + 1, self._table_records(txn))
+            with env.begin(write=True) as txn:
+                change(txn, *(env.open_db(name, txn=txn) for name in self._tables))
+                self._require_room(env, txn, leaving)
+                self._is_sure = False
+            with env.begin() as txn:
+                self.view, self._is_sure = View(self.view.commits + 1, self._table_records(txn)), True
+        self.check_file()
+        if not self._is_named:
+            sync_folder(self.path.parent)
+            self._is_named = True
 
-    def _reclaim(self) -> None:
-        """Makes the pages freed so far fit for use. Raises if a reader goes on holding them."""
-        self._wait_for_readers()
-        # LMDB reuses the pages that a transaction freed only two transactions later. This is the one between.
-        with contextlib.suppress(lmdb.MapFullError), self.env.begin(write=True) as txn:
-            txn.put(b"nudge", b"")
-            txn.delete(b"nudge")
-        self._wait_for_readers()
+    def _table_records(self, txn: lmdb.Transaction) -> dict[bytes, bytes]:
+        return {name: bytes(record) for name in self._tables if (record := txn.get(name))}
 
-    def _wait_for_readers(self) -> None:
-        """Until none has an outdated view. A reader may be a visitor from another process, even a dead one."""
-        latest, deadline = self.env.info()["last_txnid"], time.monotonic() + _READER_SECONDS
-        self.env.reader_check()
-        while any(int(view) < latest for view in re.findall(r" (\d+)$", self.env.readers(), re.MULTILINE)):
-            if time.monotonic() > deadline:
-                raise OSError(f"a slow reader holds the free pages of {self.path.name}")
-            time.sleep(0.001)
+    @contextlib.contextmanager
+    def _environment(self) -> Iterator[lmdb.Environment]:
+        assert self.max_bytes is not None
+        self.check_file()
+        if self.length and not self.is_filled:  # Its making was cut short.
+            os.truncate(self.path, 0)
+            self.length = 0
+        size = max(self.max_bytes - self.max_bytes % PAGE_BYTES, PAGE_BYTES)
+        env = self.kept.take(self, size) or lmdb.open(
+            str(self.path), size, subdir=False, lock=False, readahead=False, mode=0o600, max_dbs=2, lib_version=0
+        )
+        try:
+            yield env
+        except BaseException:
+            env.close()
+            raise
+        self.kept.keep(self, size, env)
 
-    def drop_pages(self, start: int, end: int) -> None:
-        """Only clean pages can be dropped. A failed write is still reported by `sync`, which has another descriptor."""
-        file, span = self.file.fileno(), (ctypes.c_int64(start), ctypes.c_int64(end - start))
-        _libc().sync_file_range(file, *span, _WRITE_AND_WAIT)
-        os.posix_fadvise(file, start, end - start, os.POSIX_FADV_DONTNEED)
-
-    def sync(self) -> None:
-        self.env.sync(True)
-
-    def close(self) -> None:
-        with contextlib.suppress(lmdb.Error):
-            self.env.close()
-        self.file.close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "file"):
-            self.file.close()
+    def _require_room(self, env: lmdb.Environment, txn: lmdb.Transaction, leaving: Room) -> None:
+        """LMDB does not say how many pages it could still give out, so this takes them and gives them back."""
+        assert self.max_bytes is not None
+        # About what a transaction on one record copies: a path in each tree. Larger files have deeper trees.
+        path_pages = min(8 + self.max_bytes // self.page_bytes // 64, 32)
+        ballast = bytes(self.page_bytes // 2)  # Too large for a tree page, so it takes a page of its own.
+        trial = env.begin(write=True, parent=txn)
+        try:
+            for number in range(leaving * path_pages):
+                trial.put(b"\xff%c" % number, ballast)
+        finally:
+            trial.abort()

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import weakref
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _SHARD = re.compile(r"\w+-(\d{1,6})\.mdb")
 _OURS = re.compile(
     r"tierkv\.(json|json\.new|lock|sock)|(pins|sealed-pins|sealed-draft|(blocks|sealed)-\d{1,6})\.mdb(-lock)?"
 )
+_MOST_MARKER_BYTES = 2**18
 _HARMLESS = {"lost+found", ".DS_Store"}
 
 
@@ -37,12 +39,14 @@ class Folder:
         self.encrypted = encrypted is not False
         self.pins_path, self.draft_path = self.pins_file(self.encrypted), self.path / _DRAFT
         self._marker: dict[str, Any] = {}
-        self.marker_is_damaged = False
+        self.marker_is_damaged = self.was_remade = False
+        self.marker_bytes = 0
         self.in_use = False  # For a visitor: whether it has an owner now.
         self._lock: int | None = None
         try:
-            if owner and not self.path.exists():
-                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if owner:
+                self._make()
+            self.device = self.path.stat().st_dev
             self._check_files(owner)
             self.recorded_cap = self._read_marker()
             self._take_lock(owner)
@@ -55,7 +59,11 @@ class Folder:
             raise
         except OSError as error:
             self.close()
-            raise FolderError(f"Cannot open {self.path} as a cache folder: {error.strerror}.") from None
+            raise FolderError(f"Cannot open {self.path} as a cache folder: {error.strerror}.") from error
+
+    @staticmethod
+    def is_made(path: Path) -> bool:
+        return os.path.exists(path / _LOCK) or os.path.exists(path / _MARKER)
 
     def _check_files(self, owner: bool) -> None:
         names = set(os.listdir(self.path)) - _HARMLESS
@@ -72,7 +80,8 @@ class Folder:
     def _read_marker(self) -> int | None:
         try:
             with open(self.path / _MARKER, "rb") as file:
-                marker = json.loads(file.read(4096))
+                marker = json.loads(file.read(_MOST_MARKER_BYTES))
+                self.marker_bytes = file.tell()
             if (version := int(marker["format"])) <= FORMAT:
                 self._marker = marker
                 return int(marker["cap_bytes"])
@@ -129,14 +138,63 @@ class Folder:
             "close the other, or use a different folder."
         )
 
-    def record_cap(self, cap_bytes: int) -> None:
-        marker = {"format": 1, "cap_bytes": cap_bytes, "files": self._filled_files()}
-        self._write_marker(marker | ({"format": FORMAT, "encrypted": True} if self.encrypted else {}))
+    def claim(self) -> bool:
+        """Makes the folder again, with its lock, if either was deleted. Says whether it had to."""
+        assert self._lock is not None
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(self.path / _LOCK), os.fstat(self._lock)):
+                return False
+        if next(place for place in (self.path, *self.path.parents) if place.exists()).stat().st_dev != self.device:
+            raise OSError(errno.ENODEV, f"The file system of {self.path} has gone")
+        self._make()
+        old = self._lock
+        try:
+            self._take_lock(owner=True)
+        except FolderError as error:
+            raise OSError(errno.EBUSY, str(error)) from None
+        os.close(old)
+        _log.warning("%s was deleted while in use, and has been made again.", self.path)
+        self._marker, self.was_remade = {}, True
+        return True
 
-    def record_files(self, any_may_go: bool = False) -> None:
-        """Lists the files in the marker, since nothing else would show that one has gone missing."""
-        if self._marker:
-            self._write_marker(self._marker | {"files": [] if any_may_go else self._filled_files()})
+    def _make(self) -> None:
+        new = [place for place in (self.path, *self.path.parents) if not place.exists()]
+        if new:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for place in new:
+            with contextlib.suppress(PermissionError):
+                database.sync_folder(place.parent)
+
+    def empty(self, pins_only: bool) -> None:
+        paths = [self.pins_path, *(() if pins_only else map(self.shard_path, self.shard_numbers()))]
+        self.record_files(without=[path.name for path in paths])
+        for path in paths:
+            database.remove(path)
+        self.sync()
+
+    @property
+    def roster(self) -> dict[str, Any]:
+        roster = self._marker.get("roster")
+        return roster if isinstance(roster, dict) else {}
+
+    def record_roster(self, roster: dict[str, Any], cap_bytes: int) -> None:
+        if roster != self.roster:
+            self._write_marker((self._marker or self._new_marker(cap_bytes)) | {"roster": roster})
+
+    def record_cap(self, cap_bytes: int, files: list[str] | None = None) -> None:
+        """Lists the files too, since nothing else would show that one has gone missing."""
+        files = self._filled_files() if files is None else files
+        roster = {"roster": self.roster} if self.roster else {}
+        self._write_marker(self._new_marker(cap_bytes) | {"files": files} | roster)
+
+    def _new_marker(self, cap_bytes: int) -> dict[str, Any]:
+        return {"format": 1, "cap_bytes": cap_bytes} | ({"format": FORMAT, "encrypted": True} if self.encrypted else {})
+
+    def record_files(self, without: Container[str] | None = None) -> None:
+        """Takes files off the list before they are removed. None is for all of them."""
+        if isinstance(listed := self._marker.get("files"), list):
+            kept = [] if without is None else [name for name in listed if name not in without]
+            self._write_marker(self._marker | {"files": kept})
 
     def missing_files(self) -> list[str]:
         """Those that the marker lists, and that are gone or empty."""
@@ -147,12 +205,20 @@ class Folder:
         paths = (*map(self.shard_path, self.shard_numbers()), self.pins_path)
         return [path.name for path in paths if not database.is_blank(path)]
 
-    def _write_marker(self, marker: dict[str, Any]) -> None:
-        if marker != self._marker:
-            draft = self.path / f"{_MARKER}.new"
-            draft.write_text(json.dumps(marker) + "\n")
+    def probe(self) -> None:
+        """Raises if the folder takes no writes."""
+        self._write_marker(self._marker, again=bool(self._marker))
+
+    def _write_marker(self, marker: dict[str, Any], again: bool = False) -> None:
+        if again or marker != self._marker:
+            draft, text = self.path / f"{_MARKER}.new", json.dumps(marker) + "\n"
+            with open(draft, "w") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
             draft.replace(self.path / _MARKER)
-            self._marker = marker
+            self.sync()
+            self._marker, self.marker_bytes = marker, len(text)
 
     def pins_file(self, encrypted: bool) -> Path:
         return self.path / _PINS[encrypted]
@@ -173,15 +239,7 @@ class Folder:
         return total
 
     def sync(self) -> None:
-        """Syncing a file does not sync its name, nor the removal of another."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # Some file systems have no such thing.
-                raise
-        finally:
-            os.close(descriptor)
+        database.sync_folder(self.path)
 
     def close(self) -> None:
         if self._lock is not None:

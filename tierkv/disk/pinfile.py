@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from tierkv.disk import database
 from tierkv.disk.database import PAGE_BYTES, Database, Room
 from tierkv.disk.record import DamageError
 from tierkv.disk.sealing import Seals
-from tierkv.disk.structure import main_table_bytes, page_bytes_of
+from tierkv.disk.structure import NAMES, main_table_bytes, page_bytes_of
 
 _log = logging.getLogger("tierkv")
 _BATCH = 64
@@ -74,16 +74,15 @@ class FoundPins:
 
 def read_pins(source: Database, seals: Seals) -> FoundPins:
     found = FoundPins()
-    with source.env.begin() as txn:
-        for name, value in txn.cursor():
-            try:
-                fields = json.loads(seals.open_value(b"pin", name, value, found.keys_needed)[0])
-                pin_id = fields.pop("id") if seals.keyring else name.decode()
-                if not (record := PinRecord(**fields)).is_plausible():
-                    raise DamageError
-                found.records[pin_id], found.names[pin_id] = record, name
-            except (DamageError, ValueError, TypeError, OverflowError, RecursionError):
-                found.damaged.append(name)
+    for name, value in source.items(NAMES):
+        try:
+            fields = json.loads(seals.open_value(b"pin", name, value, found.keys_needed)[0])
+            pin_id = fields.pop("id") if seals.keyring else name.decode()
+            if not (record := PinRecord(**fields)).is_plausible():
+                raise DamageError
+            found.records[pin_id], found.names[pin_id] = record, name
+        except (DamageError, ValueError, TypeError, OverflowError, RecursionError):
+            found.damaged.append(name)
     return found
 
 
@@ -94,28 +93,42 @@ class PinFile:
         self._seals = seals
         self._names: dict[str, bytes] = {}
         self._path = path
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._database: Database | None = None
-        self.room = max_bytes - _SPARE_PAGES * PAGE_BYTES
-        if seals.keyring:  # `pin_footprint` is for plain pins, and an encrypted one may take a third more.
-            self.room = self.room * 3 // 4
-        self.losses = 0
+        self.held: dict[str, int] = {}  # The footprint of each pin that it has.
+        self.used = self.losses = 0
+
+    @property
+    def room(self) -> int:
+        """`pin_footprint` is for plain pins, and an encrypted one may take a third more."""
+        room = self.max_bytes - _SPARE_PAGES * PAGE_BYTES
+        return room * 3 // 4 if self._seals.keyring else room
+
+    @property
+    def files(self) -> list[Database]:
+        return [file] if (file := self._database) else []
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.length for file in self.files)
 
     def load(self) -> dict[str, PinRecord]:
         if database.is_blank(self._path):
             return {}
         try:
-            self._database = Database(self._path, self._max_bytes)
+            self._database = Database(self._path, self.max_bytes)
+            self._database.found.clear()
             found = read_pins(self._database, self._seals)
-            self.losses += bool(found.damaged)
-            for name in found.damaged:
-                _log.warning("The record of pin %r is damaged. The pin is dropped.", name)
-                with contextlib.suppress(lmdb.Error), self._database.env.begin(write=True) as txn:
-                    txn.delete(name)
         except database.CORRUPTION as error:
             self._lose(error)
             return {}
+        self.losses += bool(found.damaged)
+        for name in found.damaged:
+            _log.warning("The record of pin %r is damaged. The pin is dropped.", name)
+            with contextlib.suppress(lmdb.Error):
+                self._database.write(lambda txn, name=name: txn.delete(name), Room.NONE)
         self._names = found.names
+        self._note(found.records.items())
         return found.records
 
     def save(self, changes: Mapping[str, PinRecord | None]) -> bool:
@@ -139,7 +152,10 @@ class PinFile:
                 elif name := self._names.get(pin_id):
                     txn.delete(name)
 
-        self._database = self._database or Database(self._path, self._max_bytes)
+        if not self._database:
+            database.remove(self._path)  # It was blank when it was loaded, so any other is not this store's.
+            self._database = Database(self._path, self.max_bytes)
+        self._database.max_bytes = self.max_bytes
         try:
             self._database.write(change, Room.TO_RECLAIM if len(items) > 1 else Room.NONE)
         except lmdb.MapFullError as error:
@@ -148,7 +164,19 @@ class PinFile:
             self._write(items[: len(items) // 2])
             self._write(items[len(items) // 2 :])
         else:
-            for pin_id in (pin_id for pin_id, record in items if not record):
+            self._note(items)
+
+    def has(self, pin_id: str) -> bool:
+        """Whether it may have a pin. A commit that failed may have been made all the same."""
+        return pin_id in self._names
+
+    def _note(self, items: Iterable[tuple[str, PinRecord | None]]) -> None:
+        for pin_id, record in items:
+            self.used -= self.held.pop(pin_id, 0)
+            if record:
+                self.held[pin_id] = pin_footprint(1, len(record.tips))
+                self.used += self.held[pin_id]
+            else:
                 self._names.pop(pin_id, None)
 
     def _pack(self, pin_id: str, record: PinRecord) -> tuple[bytes, bytes]:
@@ -159,15 +187,11 @@ class PinFile:
 
     def _lose(self, error: Exception) -> None:
         _log.warning("%s is damaged (%s) and is replaced.", self._path, error)
-        self.close()
         self.losses += 1
+        self.clear()
+
+    def clear(self) -> None:
+        """If the file cannot be removed, each later `save` tries again."""
         database.remove(self._path)
-
-    def sync(self) -> None:
-        if self._database:
-            self._database.sync()
-
-    def close(self) -> None:
-        if self._database:
-            self._database.close()
-            self._database = None
+        database.sync_folder(self._path.parent)
+        self._database, self._names, self.held, self.used = None, {}, {}, 0

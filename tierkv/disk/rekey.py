@@ -48,9 +48,9 @@ def rekey(path: str | os.PathLike[str], keys: Sequence[bytes], encrypt: bool) ->
             pins = _read_pins([(folder.pins_file(kind), old) for kind, old in reversed(sources)], result)
             for source, old in shards:
                 _copy_shard(source, old, folder, seals, result)
-                folder.record_files(any_may_go=True)
+                folder.record_files()
                 database.remove(source)
-            folder.record_files(any_may_go=True)
+            folder.record_files()
             _write_pins(pins, folder, seals)
             folder.record_cap(folder.recorded_cap or 0)
             folder.sync()
@@ -63,12 +63,11 @@ def rekey(path: str | os.PathLike[str], keys: Sequence[bytes], encrypt: bool) ->
 
 def _copy_shard(source: Path, old: Seals, folder: Folder, new: Seals, result: Rekeyed) -> None:
     try:
-        with closing(Shard(source, None, old)) as reader:
-            with closing(Shard(folder.draft_path, 4 * source.stat().st_size + 4 * _BATCH_BYTES, new)) as writer:
-                _copy_records(reader, writer, result)
-                writer.database.sync()
+        if not database.is_blank(source):
+            reader = Shard(source, None, old)
+            _copy_records(reader, Shard(folder.draft_path, 4 * source.stat().st_size + 4 * _BATCH_BYTES, new), result)
             _adopt(folder, folder.shard_path(max(folder.shard_numbers(), default=0) + 1))
-    except (lmdb.NotFoundError, *database.CORRUPTION):
+    except database.CORRUPTION:
         database.remove(folder.draft_path)
         result.damaged += 1
 
@@ -97,9 +96,8 @@ def _read_pins(sources: list[tuple[Path, Seals]], result: Rekeyed) -> dict[str, 
     pins: dict[str, PinRecord] = {}
     for path, seals in sources:
         try:
-            if path.exists():
-                with closing(database.Database(path, None)) as source:
-                    found = read_pins(source, seals)
+            if not database.is_blank(path):
+                found = read_pins(database.Database(path, None), seals)
                 pins |= found.records
                 result.damaged += len(found.damaged)
         except database.CORRUPTION:
@@ -112,10 +110,8 @@ def _write_pins(pins: dict[str, PinRecord], folder: Folder, seals: Seals) -> Non
     database.remove(folder.draft_path)
     if pins:
         size = sum(path.stat().st_size for path in map(folder.pins_file, (True, False)) if path.exists())
-        with closing(PinFile(folder.draft_path, 4 * size + MIB, seals)) as file:
-            if not file.save(pins):
-                raise OSError("the pins do not fit their file")
-            file.sync()
+        if not PinFile(folder.draft_path, 4 * size + MIB, seals).save(pins):
+            raise OSError("the pins do not fit their file")
         _adopt(folder, folder.pins_path)
     else:
         database.remove(folder.pins_path)

@@ -4,11 +4,10 @@ Serial numbers, not block keys, name the records: a batch then lands on a few ne
 removal of an old record can never hit a newer one of the same block.
 """
 
-import contextlib
+import errno
 import os
-import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +16,13 @@ import lmdb
 import numpy as np
 
 from tierkv.disk import pieces
-from tierkv.disk.database import PAGE_BYTES, Database, Room
+from tierkv.disk.database import PAGE_BYTES, Database, Room, punch_hole
 from tierkv.disk.listing import NAME_BYTES, Listing, list_entries
 from tierkv.disk.lmdb_pages import HEADER, PADDING
 from tierkv.disk.pieces import PIECE_BYTES
 from tierkv.disk.record import DamageError, Entry, pack_entry, unpack_entry
 from tierkv.disk.sealing import KEY_ID_BYTES, Seals
-from tierkv.disk.structure import PIECES, Table, require_sound
+from tierkv.disk.structure import ENTRIES, PIECES, require_sound
 from tierkv.disk.workers import Scratch
 from tierkv.keys import Kind
 from tierkv.native.jit import Bytes, Numbers
@@ -50,7 +49,7 @@ def _name(serial: int) -> bytes:
 
 
 class Located(NamedTuple):
-    """Where some records lie, as `pieces.locate` says. It holds their `shard`, which keeps the descriptors open."""
+    """Where some records lie, as `pieces.locate` says. `holder` keeps the descriptors open."""
 
     file: int
     direct: int
@@ -58,7 +57,7 @@ class Located(NamedTuple):
     found: Numbers
     ends: Numbers
     tails: Bytes
-    shard: object
+    holder: object
 
     @classmethod
     def nowhere(cls) -> "Located":
@@ -83,104 +82,103 @@ class Located(NamedTuple):
         return self.found
 
 
+def read_record(where: Located, most_bytes: int, scratch: Scratch) -> Bytes:
+    """The one record that was located, as it is stored."""
+    out = scratch(where.room_for(min(most_bytes, where.largest)))
+    return out[HEADER:][: require_sound(pieces.fetch(*where[:3], where.sound_pieces(), where.tails[0], out), "a piece")]
+
+
 class Shard:
-    """Any thread may read. One thread writes."""
+    """Any thread may read. One thread at a time writes."""
 
     def __init__(self, path: Path, max_bytes: int | None, seals: Seals, live: bool = False) -> None:
-        self.database = Database(path, max_bytes, live)
+        self.database = Database(path, max_bytes, (ENTRIES, PIECES), live)
         self.seals = seals
         self.keys_needed: Counter[bytes] = Counter()  # By the entries read so far.
-        self._env = self.database.env
-        try:
-            self._entries = self._env.open_db(b"entries", create=max_bytes is not None)
-            self._pieces = self._env.open_db(PIECES, create=max_bytes is not None)
-        except BaseException:
-            self.database.close()
-            raise
         self.used = 0
         self.last_serial = 0
+        self.is_retired = False  # Then the room of removed records goes back to the file system, for their new files.
         self._page_bytes = self.database.page_bytes
-        self._direct = self.database.file.fileno()
-        self._close_direct: Callable[[], object] = lambda: None
-        with contextlib.suppress(OSError):  # Some file systems have no direct reads.
-            self._direct = os.open(path, os.O_RDONLY | os.O_DIRECT)
-            self._close_direct = weakref.finalize(self, os.close, self._direct)
-            self._close_direct.atexit = False  # A store may still read while it closes at exit.
 
-    def scan(self) -> Generator[tuple[int, Entry | None], None, None]:
+    def scan(self) -> Iterator[tuple[int, Entry | None]]:
         """Every serial with its entry, or with None if that is damaged."""
         kinds: dict[tuple[bytes, int], Kind] = {}
-        with self._env.begin(db=self._entries) as txn:
-            for name, value in txn.cursor():
-                try:
-                    entry = unpack_entry(self.seals.open_value(b"entry", name, value, self.keys_needed)[0], kinds)
-                except DamageError:
-                    entry = None
-                yield int.from_bytes(name, "big"), entry
+        for name, value in self.database.items(ENTRIES):
+            try:
+                entry = unpack_entry(self.seals.open_value(b"entry", name, value, self.keys_needed)[0], kinds)
+            except DamageError:
+                entry = None
+            yield int.from_bytes(name, "big"), entry
 
     def take_listing(self) -> tuple[list[Listing], list[int]]:
         """The sound entries that the file had when it was opened, and the serials of the others. Only once."""
-        items = self.database.found.pop(b"entries", None)
+        items = self.database.found.pop(ENTRIES, None)
         return list_entries(items, self.seals, self.keys_needed) if items else ([], [])
 
     def locate(self, serials: Sequence[int]) -> Located:
-        """The records stay where they are until they are removed, and the tree for as long as the transaction lasts."""
-        self.database.check_file()
-        file, numbers, rows = self.database.file.fileno(), np.array(serials, np.int64), 40 * len(serials) + 64
+        """The records stay where they are until they are removed. A search that the writer overtook is made again."""
+        opened, numbers, rows = self.database.open(), np.array(serials, np.int64), 40 * len(serials) + 64
         ends, tails = np.empty((len(serials), 2), np.int64), np.empty((len(serials), self._page_bytes), np.uint8)
-        with self._env.begin() as txn:
-            table = Table.of(bytes(txn.get(PIECES, b"")))
-            path = np.zeros((table.depth, self._page_bytes + PADDING), np.uint8)
-            while True:
-                found = np.empty((rows, 2), np.int64)
-                if (count := pieces.locate(file, table.root, path, numbers, found, ends, tails)) < rows:
-                    return Located(file, self._direct, self._page_bytes, found[:count], ends, tails, self)
+        while True:
+            table = (view := self.database.view).table(PIECES)
+            path, found = np.zeros((table.depth, self._page_bytes + PADDING), np.uint8), np.empty((rows, 2), np.int64)
+            if (count := pieces.locate(opened.file, table.root, path, numbers, found, ends, tails)) == rows:
                 rows *= 8
+            elif self.database.view.commits <= view.commits + 1:
+                return Located(opened.file, opened.direct, self._page_bytes, found[:count], ends, tails, opened)
 
     def read(self, serial: int, most_bytes: int, scratch: Scratch) -> Bytes:
         """Reads one record into `scratch`, for the tools. No one may remove the record meanwhile."""
-        where = self.locate([serial])
-        out = scratch(where.room_for(most_bytes))
-        return out[HEADER:][
-            : require_sound(pieces.fetch(*where[:3], where.sound_pieces(), where.tails[0], out), "a piece")
-        ]
+        return read_record(self.locate([serial]), most_bytes, scratch)
 
-    def _check_headers(self, serials: Sequence[int]) -> None:
+    def _check_headers(self, serials: Sequence[int]) -> Numbers:
+        """Returns the first page and the size of each piece."""
         try:
-            found, spare = self.locate(serials).sound_pieces(), np.empty(HEADER + PADDING, np.uint8)
-            outcome = pieces.check_headers(self.database.file.fileno(), self._page_bytes, found, spare)
+            where, spare = self.locate(serials), np.empty(HEADER + PADDING, np.uint8)
+            outcome = pieces.check_headers(where.file, self._page_bytes, where.sound_pieces(), spare)
             require_sound(outcome, "the header of a piece")
-        except OSError as error:  # Else one bad sector would stop every removal, and so every write, for good.
-            raise DamageError(str(error)) from None
+            return where.found
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            raise DamageError(str(error)) from None  # Else one bad sector would stop every removal for good.
 
     def add(self, records: Sequence[tuple[Entry, Bytes]]) -> range:
         """Writes all or none, and returns their serials."""
         serials = range(self.last_serial + 1, self.last_serial + 1 + len(records))
         self._check_headers(serials)  # Of pieces that have lost their entry, and are about to be replaced.
 
-        def put(txn: lmdb.Transaction) -> None:
+        def put(txn: lmdb.Transaction, entries: Any, parts: Any) -> None:
             for serial, (entry, record) in zip(serials, records, strict=True):
                 name = _name(serial)
                 value = self.seals.seal_value(b"entry", name, pack_entry(entry), record[:KEY_ID_BYTES].tobytes())
-                txn.put(name, value, db=self._entries)
+                txn.put(name, value, db=entries)
                 for number, start in enumerate(range(0, record.size, PIECE_BYTES)):
-                    piece = record.data[start : start + PIECE_BYTES]
-                    txn.put(name + number.to_bytes(2, "big"), piece, db=self._pieces)
+                    txn.put(name + number.to_bytes(2, "big"), record.data[start : start + PIECE_BYTES], db=parts)
 
         self.database.write(put, Room.TO_REMOVE)
         self.last_serial += len(records)
-        self.database.check_file()
+        if any(record.size >= pieces.DIRECT_BYTES for _, record in records):
+            self._drop_pages(serials)
         return serials
 
-    def drop_pages(self, serials: Sequence[int]) -> None:
-        """Waits until the part of the file that has these records is written out, and takes it from the page cache."""
-        found = self.locate(serials).sound_pieces()
+    def _drop_pages(self, serials: Sequence[int]) -> None:
+        """Takes these records from the page cache. Their reads will be direct, so they would only crowd it."""
+        found = (where := self.locate(serials)).sound_pieces()
         if (starts := found[found[:, 0] > 0, 0] * self._page_bytes).size:
-            self.database.drop_pages(int(starts.min()), int(starts.max()) + HEADER + PIECE_BYTES)
+            start, end = int(starts.min()), int(starts.max()) + HEADER + PIECE_BYTES
+            os.posix_fadvise(where.file, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def remove(self, serials: Sequence[int]) -> None:
-        self._check_headers(serials)
-        delete = partial(self._delete, [_name(serial) for serial in serials])
+        found = self._check_headers(serials)
+        self._remove(serials)
+        if self.is_retired and (runs := found[found[:, 0] > 0].tolist()):
+            opened = self.database.open(os.O_WRONLY)
+            for first, size in runs:
+                punch_hole(opened.file, first * self._page_bytes, size + HEADER)
+
+    def _remove(self, serials: Sequence[int]) -> None:
+        delete = partial(_delete, [_name(serial) for serial in serials])
         if len(serials) > 1:
             return self.database.write(delete, Room.TO_RECLAIM)
         try:
@@ -189,40 +187,37 @@ class Shard:
             # The list of the pages that a large record frees needs a run of free pages itself. That of a piece does
             # not. The entry goes last, so that a kill leaves no piece without one.
             for number in reversed(range(len(self.locate(serials).sound_pieces()))):
-                self.database.write(partial(self._delete_piece, _name(serials[0]), number), Room.NONE)
+                self.database.write(partial(_delete_piece, _name(serials[0]), number), Room.NONE)
             self.database.write(delete, Room.NONE)
-
-    def _delete(self, names: list[bytes], txn: lmdb.Transaction) -> None:
-        for name in names:
-            txn.delete(name, db=self._entries)
-            number = 0
-            while self._delete_piece(name, number, txn):
-                number += 1
-
-    def _delete_piece(self, name: bytes, number: int, txn: lmdb.Transaction) -> bool:
-        return txn.delete(name + number.to_bytes(2, "big"), db=self._pieces)
 
     def mark_used(self, uses: Sequence[tuple[int, bool, float]]) -> None:
         """Rewrites the priority and time of use of each serial."""
 
-        def rewrite(txn: lmdb.Transaction) -> None:
+        def rewrite(txn: lmdb.Transaction, entries: Any, _: Any) -> None:
             for serial, low, used_at in uses:
                 name = _name(serial)
                 try:
-                    value = bytes(txn.get(name, b"", db=self._entries))
+                    value = bytes(txn.get(name, b"", db=entries))
                     body, key_id = self.seals.open_value(b"entry", name, value, self.keys_needed)
                     old = unpack_entry(body, {})
                 except DamageError:
                     continue  # The next scan counts it.
                 entry = Entry(old.key, old.parent, old.kind, old.end, low, used_at, old.record_bytes)
-                txn.put(name, self.seals.seal_value(b"entry", name, pack_entry(entry), key_id), db=self._entries)
+                txn.put(name, self.seals.seal_value(b"entry", name, pack_entry(entry), key_id), db=entries)
 
-        self.database.check_file()
         self.database.write(rewrite, Room.TO_RECLAIM)
 
-    def close(self) -> None:
-        self._close_direct()
-        self.database.close()
+
+def _delete(names: list[bytes], txn: lmdb.Transaction, entries: Any, parts: Any) -> None:
+    for name in names:
+        txn.delete(name, db=entries)
+        number = 0
+        while _delete_piece(name, number, txn, entries, parts):
+            number += 1
+
+
+def _delete_piece(name: bytes, number: int, txn: lmdb.Transaction, _: Any, parts: Any) -> bool:
+    return txn.delete(name + number.to_bytes(2, "big"), db=parts)
 
 
 def warm_up() -> None:

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import struct
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,11 +19,12 @@ from tierkv.disk import lmdb_pages
 from tierkv.disk.record import DamageError
 from tierkv.native.jit import Bytes, Numbers
 
-PIECES = b"pieces"
+NAMES, ENTRIES, PIECES = b"", b"entries", b"pieces"  # The first is the unnamed table, which lists the others.
 PAGE_SIZES = (4096, 8192, 16384, 32768)  # A file keeps those of the kernel that it was made on, up to the last.
 _META = struct.Struct("<Q2xH4xII16x48s48sQQ")
 _TABLE = struct.Struct("<IHH5q")
 _MAGIC, _META_PAGE, _INTEGER_KEYS, _NO_SUBDIR = 0xBEEFC0DE, 8, 8, 0x4000
+_VISIT_SECONDS = 10
 _MOST_UNWRITTEN = 2**20  # Pages past the end of the file. LMDB may free a new page without ever writing it.
 
 
@@ -100,7 +102,7 @@ class _Check:
         self._owned[:2] = 1
 
     def run(self) -> dict[bytes, Items]:
-        main, found = self._walk(self._main, "the table of names"), {}
+        found = {NAMES: (main := self._walk(self._main, "the table of names"))}
         for (name, value), flags in zip(main.pairs(), main.flags, strict=True):
             if flags == lmdb_pages.TABLE:
                 found[name] = self._walk(Table.of(value), f"the table {name!r}", keep=name != PIECES)
@@ -109,6 +111,13 @@ class _Check:
         _require(self._owned.all(), "a page is neither in use nor free")
         self._check_order(free)
         return found
+
+    def read(self, name: bytes) -> Items | None:
+        main = self._walk(self._main, "the table of names")
+        if name == NAMES:
+            return main
+        record = dict(main.pairs()).get(name)
+        return self._walk(Table.of(record), f"the table {name!r}") if record else None
 
     def _check_order(self, free: Items) -> None:
         """A flipped bit in a header could make LMDB take the older one, and so quietly undo the last deletion.
@@ -159,6 +168,26 @@ def check_structure(path: Path) -> dict[bytes, Items]:
     """Raises DamageError, or returns what each named table holds. That of the pieces is left empty."""
     with open(path, "rb") as file:
         return _Check(file.fileno()).run()
+
+
+def read_table(path: Path, name: bytes) -> Items | None:
+    """One table of a file that its owner may be writing to. A walk that two commits overtook is made again."""
+    deadline, page_bytes = time.monotonic() + _VISIT_SECONDS, page_bytes_of(path)
+
+    def commits(file: int) -> int:
+        return max(_read_meta(file, number, page_bytes)[0] for number in range(2))
+
+    with open(path, "rb") as file:
+        while time.monotonic() < deadline:
+            before = commits(file.fileno())
+            try:
+                items = _Check(file.fileno()).read(name)
+                if commits(file.fileno()) <= before + 1:
+                    return items
+            except DamageError:
+                if commits(file.fileno()) == before:
+                    raise
+    raise OSError(errno.EBUSY, "It changes faster than it can be read")
 
 
 def page_bytes_of(path: Path) -> int:

@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import lmdb
 import numpy as np
 
 from tierkv.disk.database import Database, is_blank
@@ -56,15 +55,14 @@ def survey(path: str | os.PathLike[str], read_records: bool, keys: Sequence[byte
         holdings: dict[tuple[str, str], Holding] = {}
 
         def visit_shard(file: Path) -> None:
-            with closing(Shard(file, None, seals, live=result.in_use)) as shard:
-                for entry in _sound_entries(shard, result, read_records):
-                    scope = entry.kind.model, entry.kind.tenant
-                    _count(holdings.setdefault(scope, Holding(*scope)), entry)
+            shard = Shard(file, None, seals, live=result.in_use)
+            for entry in _sound_entries(shard, result, read_records):
+                scope = entry.kind.model, entry.kind.tenant
+                _count(holdings.setdefault(scope, Holding(*scope)), entry)
             keys_needed.update(shard.keys_needed)
 
         def visit_pins(file: Path) -> None:
-            with closing(Database(file, None, live=result.in_use)) as database:
-                found = read_pins(database, seals)
+            found = read_pins(Database(file, None, live=result.in_use), seals)
             result.pins = len(found.records)
             result.problems += [f"{file.name}: pin {name!r} is damaged" for name in found.damaged]
             keys_needed.update(found.keys_needed)
@@ -84,12 +82,8 @@ def first_model(path: str | os.PathLike[str], among: Container[str], keys: Seque
     """The first of these models that the folder has a block of. Faults are left for its owner to report."""
     with suppress(FolderError), closing(Folder(path, owner=False, encrypted=bool(keys))) as folder:
         for number in () if folder.in_use else folder.shard_numbers():
-            with (
-                suppress(DamageError, lmdb.Error, OSError),
-                closing(Shard(folder.shard_path(number), None, Seals(keys))) as shard,
-                closing(shard.scan()) as entries,
-            ):
-                for _, entry in entries:
+            with suppress(DamageError, OSError):
+                for _, entry in Shard(folder.shard_path(number), None, Seals(keys)).scan():
                     if entry and entry.kind.model in among:
                         return entry.kind.model
     return None
@@ -99,9 +93,7 @@ def _visit(file: Path, visit: Callable[[Path], None], result: Survey) -> None:
     try:
         if not is_blank(file):
             visit(file)
-    except lmdb.NotFoundError:
-        pass  # Its owner was killed before it had made its tables.
-    except (DamageError, lmdb.Error) as error:
+    except DamageError as error:
         result.problems.append(f"{file.name}: the file is damaged: {error}")
     except OSError as error:
         raise FolderError(f"Cannot read {file}: {error.strerror}.") from None

@@ -67,6 +67,7 @@ class Workers:
     """
 
     def __init__(self, name: str, count: int) -> None:
+        self.count = count
         self._jobs: queue.SimpleQueue[tuple[Callable[[Bench], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, args=(Bench(number),), name=f"tierkv-{name}", daemon=True)

@@ -298,7 +298,7 @@ def _stored_form(blocks: Callable[[bool], Blocks], once: bool | None, settings: 
     small, large = blocks(once is not False), blocks(False)
     if once is None and small.layout != large.layout and settings.path and not is_url(settings.path):
         names = small.layout.model, large.layout.model
-        if first_model(settings.path, names, settings.encryption_keys) == large.layout.model:
+        if large.layout.model in (first_model(path, names, settings.encryption_keys) for path in settings.paths):
             _log.warning(
                 "%s has every rank's copy of pages that are equal on several ranks, and tierkv goes on with that form. "
                 "Stop the engine and empty the folder to have them stored once, in %.0f%% of the room.",

@@ -1,7 +1,7 @@
 """The public face of the store: checks arguments, and hands the work on."""
 
 import logging
-import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from tierkv.gpu.device import Device
 from tierkv.keys import KeyMaker, Media, Prefix, Tokens
 from tierkv.layout import Layout
 from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, parse_priority
+from tierkv.settings import PathName
 from tierkv.store import tensors
 from tierkv.store.arguments import check_deletion, check_start, seconds_of
 from tierkv.store.store import Store, open_core
@@ -36,7 +37,7 @@ class KVStore(Store):
     def __init__(
         self,
         layout: Layout,
-        path: str | os.PathLike[str] | None = None,
+        path: PathName | Sequence[PathName] | None = None,
         *,
         _clock: Clock | None = None,
         _device: Device | None = None,

@@ -123,7 +123,8 @@ def pages(folder):
         with open(path, "r+b") as file:
             file.write(_edited(sound, own, edits))
             file.truncate()
-        with _damage_is_a_refusal(), contextlib.closing(Shard(path, 2**24, Seals())) as shard:
+        with _damage_is_a_refusal():
+            shard = Shard(path, 2**24, Seals())
             shard.take_listing()
             found = [(serial, entry) for serial, entry in shard.scan() if entry]
             kept = [(entry, shard.read(serial, entry.record_bytes, scratch).copy()) for serial, entry in found[::9]]

@@ -1,0 +1,186 @@
+"""Records that go from file to file: out of those that a folder is giving up, and to a second drive for pins."""
+
+import logging
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+import lmdb
+
+from tierkv.core.disk_drives import Drive, Drives
+from tierkv.disk.database import CORRUPTION, PAGE_BYTES
+from tierkv.disk.record import Entry
+from tierkv.disk.shard import read_record
+from tierkv.disk.shelf import NoSpaceError, Shelf, file_of
+from tierkv.disk.workers import Scratch
+from tierkv.native.jit import Bytes
+
+if TYPE_CHECKING:
+    from tierkv.core.core import Core
+
+_log = logging.getLogger("tierkv")
+_READ_SECONDS = 0.25  # A writer waits no longer for another drive, or it would seem to have stalled itself.
+
+
+def partners(drives: Drives, home: Drive) -> list[Drive]:
+    """Where the second copy of a record may go: on another device if there is one."""
+    others = [drive for drive in drives.all if drive is not home and drive.is_healthy]
+    return [drive for drive in others if drive.device != home.device] or others
+
+
+def _read(shelf: Shelf, address: int, most_bytes: int, _: object = None) -> Bytes | None:
+    """None for a record that is damaged. Its checksum goes with it, and is looked at when the block is read."""
+    try:
+        return read_record(shelf.locate([address]), most_bytes, Scratch()).copy()
+    except CORRUPTION:
+        return None
+
+
+def _results(futures: dict[int, Future[Bytes | None]]) -> dict[int, Bytes | None]:
+    """Of the reads that end, for as long as they keep coming."""
+    left = set(futures.values())
+    while left and (ended := wait(left, _READ_SECONDS, FIRST_COMPLETED).done):
+        left -= ended
+    for future in left:
+        future.cancel()
+    return {block: future.result() for block, future in futures.items() if not (future in left or future.exception())}
+
+
+class Copier:
+    """For one drive's writer, which calls it without the lock. A block's record is leased while it is copied."""
+
+    def __init__(self, core: "Core", drives: Drives, drive: Drive) -> None:
+        self._core, self._drives, self._drive = core, drives, drive
+        self._placement, self._backlog = core.directory.placement, core.directory.backlog
+        assert core.directory.tiers.disk is not None
+        self._disk = core.directory.tiers.disk
+        self._leaving: dict[Shelf, list[int]] = {}  # Blocks in retired files, with the pinned ones last.
+
+    def _lease(self, blocks: Iterable[int], most_bytes: int) -> dict[int, int]:
+        """The first few, with their addresses."""
+        taken = {}
+        for block in blocks:
+            self._placement.lease(self._disk, block)
+            taken[block] = self._disk.place[block]
+            if (most_bytes := most_bytes - max(self._disk.size[block], PAGE_BYTES)) <= 0:
+                break
+        return taken
+
+    def _is_at(self, block: int, address: int) -> bool:
+        return self._disk.place[block] == address and bool(self._placement.index.where[block] & self._disk.bit)
+
+    def _labelled(self, taken: dict[int, int], read: dict[int, Bytes | None]) -> dict[int, tuple[Entry, Bytes]]:
+        """Gives up the records that could not be read."""
+        records = {}
+        with self._core.lock:
+            for block, record in read.items():
+                if record is not None and record.size and self._is_at(block, taken[block]):
+                    records[block] = entry_of(self._core, block, record.size), record
+                elif self._is_at(block, taken[block]):
+                    self._placement.lose(self._disk, block)
+                    self._core.counters.damaged_blocks += 1
+        return records
+
+    def empty_retired(self, shelf: Shelf, batch_bytes: int) -> bool:
+        """Moves a batch out of a folder's retired files. Says whether it did."""
+        shelf.plan()
+        if not shelf.retired:
+            return False
+        with self._core.lock:
+            disk, queue = self._disk, self._leaving.setdefault(shelf, [])
+            if disk.used > self._drives.room + disk.leaving_bytes and self._drives.refit():
+                return True  # What is about to be evicted need not be moved.
+            if not queue:
+                blocks = self._drives.blocks_in(list(shelf.retired))
+                queue += sorted(blocks, key=lambda b: (disk.pins[b] > 0, -disk.place[b]))
+                self._drop_copies(shelf)
+            popped = (queue.pop() for _ in range(len(queue)))
+            there = (b for b in popped if file_of(disk.place[b]) in shelf.retired and self._is_at(b, disk.place[b]))
+            taken = self._lease((block for block in there if not disk.leases[block]), batch_bytes)
+            sizes = {block: disk.size[block] for block in taken}
+        try:
+            records = self._labelled(taken, {b: _read(shelf, address, sizes[b]) for b, address in taken.items()})
+            self._move(shelf, taken, records)
+        except (OSError, lmdb.Error) as error:
+            shelf.keep_files(error)
+        finally:
+            self._release(taken)
+        return bool(taken)
+
+    def _drop_copies(self, shelf: Shelf) -> None:
+        """Second copies are not moved, but made again."""
+        for block in [b for b, address in self._backlog.copies.items() if file_of(address) in shelf.retired]:
+            self._backlog.drop_copy(block)
+
+    def _move(self, shelf: Shelf, taken: dict[int, int], records: dict[int, tuple[Entry, Bytes]]) -> None:
+        try:
+            addresses = self._drive.writer.add(list(records.values()), tries=1)
+        except NoSpaceError:
+            addresses = []
+        with self._core.lock:
+            for block, address in zip(records, addresses, strict=False):
+                # A reader that has begun meanwhile keeps the old record. The block is moved on the next pass.
+                moves = self._is_at(block, taken[block]) and self._disk.leases[block] == 1
+                self._backlog.trash.append((taken[block] if moves else address, self._disk.size[block]))
+                self._disk.place[block] = address if moves else self._disk.place[block]
+            if records and not addresses:
+                if any(self._disk.pins[block] for block in records):
+                    raise OSError("its pinned blocks do not fit the new files")
+                _log.warning("%d blocks in %s could not be moved to the new files.", len(records), shelf.folder.path)
+                self._core.counters.damaged_blocks += len(records)
+                for block in records:
+                    self._placement.lose(self._disk, block)
+
+    def _release(self, taken: Iterable[int]) -> None:
+        with self._core.lock:
+            for block in taken:
+                self._placement.unlease(self._disk, block)
+
+    def _wanted_here(self) -> Iterable[int]:
+        disk, drives, to_copy = self._disk, self._drives, self._backlog.to_copy
+        sources = [d for d in drives.all if not d.is_stalled and self._drive in partners(drives, d)]
+        for block in list(to_copy) if sources else ():
+            if to_copy[block]:
+                continue
+            if not (disk.pins[block] and self._is_at(block, disk.place[block])) or block in self._backlog.copies:
+                del to_copy[block]
+            elif drives.drive_of(disk.place[block]) in sources:
+                to_copy[block] = True
+                yield block
+
+    def copy_pinned(self, batch_bytes: int) -> bool:
+        """Makes a batch of second copies on this drive. Says whether it did."""
+        backlog, drives = self._backlog, self._drives
+        with self._core.lock:
+            taken, futures = self._lease(self._wanted_here(), batch_bytes), {}
+            for block, address in taken.items():
+                read = partial(_read, drives.shelf_of(address), address, self._disk.size[block])
+                futures[block] = drives.drive_of(address).readers.workers.submit(read)
+        try:
+            records = self._labelled(taken, _results(futures))
+            try:
+                addresses = self._drive.writer.add(list(records.values()))
+            except NoSpaceError:
+                addresses = []
+                _log.warning("%s has no room for a second copy of %d pinned blocks.", self._drive.path, len(records))
+            with self._core.lock:
+                for block, address in zip_longest(records, addresses):
+                    is_current = self._is_at(block, taken[block])
+                    if address:
+                        backlog.keep_copy(block, address, is_current)
+                    if is_current:
+                        backlog.to_copy.pop(block, None)
+        finally:
+            with self._core.lock:
+                backlog.to_copy |= dict.fromkeys(taken.keys() & backlog.to_copy.keys(), False)
+                self._release(taken)
+        return bool(records)
+
+
+def entry_of(core: "Core", block: int, record_bytes: int) -> Entry:
+    index = core.directory.index
+    parent, used_at = index.key[index.parent[block]], index.used_at[block] + core.directory.clock.skew()
+    low = bool(index.low[block])
+    return Entry(index.key[block], parent, index.kind[block], index.end[block], low, used_at, record_bytes)
