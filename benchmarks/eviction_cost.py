@@ -1,4 +1,4 @@
-"""What the adaptive policy adds to a hit and to a put that evicts, and the memory of its history."""
+"""What the adaptive policy, with admission, adds to a hit and to a put that evicts, and the memory of its history."""
 
 import gc
 import itertools
@@ -25,7 +25,10 @@ CALLS = 256  # Enough for each trial to include an update of the estimates.
 
 def taught(eviction: str) -> KVStore:
     """A full store, where some sequences have come back and most have not."""
-    store, chance = KVStore(LAYOUT, host=200 * 64 * LAYOUT.block_bytes, eviction=eviction), random.Random(0)
+    store, chance = (
+        KVStore(LAYOUT, host=200 * 64 * LAYOUT.block_bytes, eviction=eviction, admission="learned"),
+        random.Random(0),
+    )
     for number in range(600):
         store.put(tokens_named(chance.choice((number % 50, number)), 1024), KV)
     store.put(tokens_named(0, 1024), KV)
@@ -38,7 +41,8 @@ def calls() -> None:
 
     def trial(call: Callable[[KVStore], int], store: KVStore) -> float:
         start = time.thread_time()
-        require(all(call(store) == 1024 for _ in range(CALLS)), "whole hits")
+        counts = [call(store) for _ in range(CALLS)]
+        require(min(counts) == 1024, "whole hits, and no put to be declined")
         return (time.thread_time() - start) / CALLS
 
     for name, call in (
@@ -46,7 +50,7 @@ def calls() -> None:
         ("put", lambda store: store.put(tokens_named(next(fresh), 1024), KV)),
     ):
         seconds = interleaved({f"{name}, {kind}": partial(trial, call, store) for kind, store in stores.items()}, 5)
-        report(f"{name}, adaptive / LRU", seconds[f"{name}, adaptive"] / seconds[f"{name}, lru"])
+        report(f"{name}, adaptive / LRU", seconds[f"{name}, adaptive"] / seconds[f"{name}, lru"], at_most=1.2)
 
 
 def memory() -> None:

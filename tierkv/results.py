@@ -61,6 +61,7 @@ class Reason(StrEnum):
     NEVER_STORED = "never_stored"
     DIVERGES = "diverges"
     EVICTED = "evicted"
+    DECLINED = "declined"
     DELETED = "deleted"
     IDLE = "idle"
     DAMAGED = "damaged"
@@ -74,6 +75,7 @@ _PHRASES = {
     Reason.NEVER_STORED: "the next block was never stored, or left too long ago to be remembered",
     Reason.DIVERGES: "the next block differs from a stored prefix",
     Reason.EVICTED: "the next block was evicted",
+    Reason.DECLINED: "the next block was declined, as it promised fewer hits than what it would have pushed out",
     Reason.DELETED: "the next block was deleted",
     Reason.IDLE: "the next block was removed for being idle",
     Reason.DAMAGED: "the next block was found damaged",

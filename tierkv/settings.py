@@ -47,6 +47,7 @@ class Settings(Checked):
     keep_unretained: bool = True
     max_idle: float | None = None
     eviction: str = "adaptive"
+    admission: str = "all"
     codec: str = "auto"
     trace: str | os.PathLike[str] | None = None
     remote: str | None = field(default=None, repr=False)
@@ -80,6 +81,7 @@ class Settings(Checked):
         self._require("keep_unretained", isinstance(self.keep_unretained, bool), "True or False")
         self._require("max_idle", max_idle is None or (is_seconds(max_idle) and max_idle), "a positive time in seconds")
         self._require("eviction", self.eviction in ("lru", "adaptive"), "'lru' or 'adaptive'")
+        self._require("admission", self.admission in ("all", "learned"), "'all' or 'learned'")
         self._require("codec", self.codec in ("auto", "small", "fast", "none"), "auto, small, fast or none")
         self._require("trace", self.trace is None or isinstance(self.trace, str | os.PathLike), "a file")
         if self.remote is not None and not isinstance(self.remote, str):

@@ -121,9 +121,11 @@ class Traffic:
             yield from itertools.islice(kind(), length)
 
 
-def open_directory(eviction, **blocks):
+def open_directory(eviction, admission="all", feeds_remote=False, **blocks):
     """A block takes one byte, and the clock stands still."""
-    return Directory(Capacities(1, **blocks), Policy(eviction=eviction), HandClock())
+    return Directory(
+        Capacities(1, **blocks), Policy(eviction=eviction, admission=admission, feeds_remote=feeds_remote), HandClock()
+    )
 
 
 def spill(directory):
@@ -139,6 +141,7 @@ def store(directory, offer):
             directory.placement.finish(move)
         spill(directory)
     storing.close()
+    return storing
 
 
 def put(directory, request):
@@ -170,7 +173,8 @@ def in_steps(directory, request):
     load(directory, prefix)
     for start in range(0, len(request.keys), 4):
         numbers = range(min(start + 4, len(request.keys)))
-        store(directory, Offer(prefix, [numbers], prompt_tokens=prompt, settled=start * BLOCK_TOKENS))
+        if store(directory, Offer(prefix, [numbers], prompt_tokens=prompt, settled=start * BLOCK_TOKENS)).declined:
+            break
     store(directory, Offer(prefix, [()], prompt_tokens=prompt, output_tokens=request.output, stage=Stage.FINISH))
 
 

@@ -71,6 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     either("--budget", type=positive, metavar="DOLLARS", help="find the most hits for this much a month")
     policies = ("lru", "adaptive", "optimal")
     add("--policy", type=str.lower, choices=policies, default=Settings().eviction, help="(default: %(default)s)")
+    add("--admission", type=str.lower, choices=("all", "learned"), default="all", help="(default: %(default)s)")
     add("--write", choices=("behind", "on_eviction"), default="behind", help="as the store's setting")
     add(
         "--retention",
@@ -153,7 +154,15 @@ def run(args: argparse.Namespace) -> int:
     hardware = load_sheet("hardware", args.profile or (profile_path() if profile_path().exists() else None))
     prices, model = load_sheet("prices", args.prices), _model(args)
     ratio = disk_ratio(hardware["compression"][model.dtype.partition("_")[0]]) if model.dtype else 1.0
-    setup = Setup(model, args.policy, args.disk_ratio or ratio, args.write, args.max_idle, retention=args.retention)
+    setup = Setup(
+        model,
+        args.policy,
+        args.disk_ratio or ratio,
+        args.write,
+        args.max_idle,
+        retention=args.retention,
+        admission=args.admission,
+    )
     trace = load_traffic(args, args.model)
     for name, least in setup.block_bytes(trace)._asdict().items():
         if 0 < named.get(name, 0) < least:

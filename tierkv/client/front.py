@@ -13,7 +13,7 @@ from tierkv.store.kvstore import KVStore
 from tierkv.store.store import open_core
 
 # The settings that act on that memory.
-FRONT_SETTINGS = ("host", "eviction", "keep_unretained", "max_idle", "retention", "trace")
+FRONT_SETTINGS = ("host", "admission", "eviction", "keep_unretained", "max_idle", "retention", "trace")
 
 
 class FrontStore(KVStore):

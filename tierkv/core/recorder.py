@@ -54,8 +54,10 @@ class Recorder:
         else:
             self._lose("the disk is too slow")
 
-    def record_put(self, prefix: Prefix, low: bool, prompt_tokens: int | None) -> None:
-        self.record("put", prefix, priority=Priority.LOW if low else Priority.NORMAL, prompt_tokens=prompt_tokens)
+    def record_put(self, prefix: Prefix, low: bool, prompt_tokens: int | None, ending: str | None = None) -> None:
+        """An ending may hold an answer's last tokens, so it is hashed."""
+        priority, stop = Priority.LOW if low else Priority.NORMAL, ending and digest(ending).hex()[:8]
+        self.record("put", prefix, priority=priority, prompt_tokens=prompt_tokens, stop=stop)
 
     def record_batch(self, op: str, keys: list[bytes], group: Group, found: int | None = None) -> None:
         """Pages that may start anywhere in a sequence. The planner finds their head by the first of them."""

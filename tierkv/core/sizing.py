@@ -50,5 +50,13 @@ def empty_directory(
     settings: Settings, memory: Capacities, disk_bytes: int, clock: Clock, quotas: Mapping[str, Quota]
 ) -> SharedDirectory:
     sizes, retention = replace(memory, disk=disk_bytes), Retention(settings.retention, settings.keep_unretained)
-    policy = Policy(settings.write == "behind", settings.pin_fraction, retention, settings.max_idle, settings.eviction)
+    policy = Policy(
+        settings.write == "behind",
+        settings.pin_fraction,
+        retention,
+        settings.max_idle,
+        settings.eviction,
+        settings.admission,
+        feeds_remote=settings.remote is not None,
+    )
     return SharedDirectory(sizes, policy, clock, quotas)

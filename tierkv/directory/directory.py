@@ -26,6 +26,8 @@ class Policy:
     retention: Retention = Retention()  # noqa: RUF009 (frozen)
     max_idle: float | None = None
     eviction: str = "lru"  # Or "adaptive".
+    admission: str = "all"  # Or "learned". It is for the offers that do not say.
+    feeds_remote: bool = False  # Without a disk, the shared tier gets only what memory has taken.
 
 
 class Directory:
@@ -50,7 +52,11 @@ class Directory:
         return key in self.index.blocks and self.placement.arriving(self.index.blocks[key])
 
     def begin_store(self, offer: Offer) -> Storing:
-        return Storing(self.placement, offer, self.policy.retention)
+        policy = self.policy
+        optional = (offer.admission or policy.admission) == "learned" and bool(
+            self.tiers.disk or not policy.feeds_remote
+        )
+        return Storing(self.placement, offer, policy.retention, optional)
 
     def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True, have: int = 0) -> Loading:
         pieces = matching.pieces(self.index, prefix, tokens)

@@ -1,5 +1,7 @@
 """The order in which blocks leave one tier."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -55,10 +57,12 @@ class LeavingOrder:
             if self.ranking:
                 self.ranking.note((block,))
 
-    def pop(self, early_only: bool) -> int:
-        if block := self.queues.first(early_only):
-            if self.ranking and not self._early[block]:
-                block = self.ranking.choose(block)
+    def pop(self, early_only: bool, worth: float = math.inf) -> int:
+        """The next to leave, unless a ranking finds it worth more than `worth`."""
+        block = self.queues.first(early_only)
+        if block and self.ranking and not self._early[block]:
+            block = self.ranking.choose(block, worth)
+        if block:
             self.queues.discard(block)
         return block
 

@@ -7,19 +7,20 @@ serves tiers of every size.
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
+from tierkv.directory.endings import Endings
 from tierkv.directory.queues import widen
-from tierkv.directory.reuse import LEVELS, Class, Reuse
+from tierkv.directory.reuse import LEVELS, UNKNOWN, Class, Reuse
 from tierkv.keys import Prefix
 
 STRETCHES = 16_384
 _OPENING, _FOLLOWING, _SHARED = range(3)
-_AWAITED, _UNANSWERED, _ANSWERED = range(3)
+_AWAITED, _UNANSWERED, _ANSWERED, _ANSWERING = range(4)
 
 
 class Stage(IntEnum):
@@ -32,12 +33,13 @@ class Stage(IntEnum):
 
 
 class Visit(NamedTuple):
-    """One call on behalf of a request. The last two are token counts, where the caller knows them."""
+    """One call on behalf of a request. `prompt` and `output` count tokens, where the caller knows them."""
 
     stage: Stage
     prefix: Prefix
     prompt: int | None = None
     output: int | None = None
+    ending: Hashable = None
 
 
 class _Request(NamedTuple):
@@ -45,6 +47,7 @@ class _Request(NamedTuple):
     prompt: int | None
     tokens: int
     known: int  # The tokens that earlier requests had too.
+    ending: int
 
 
 @dataclass(slots=True, eq=False)
@@ -82,11 +85,15 @@ class History:
     def __init__(self) -> None:
         self.reuse = Reuse()
         self.labels = array("q")  # Of each block's last use. Zero if that was before this history began.
+        self._endings = Endings(LEVELS)
         self._marks: dict[bytes, _Stretch] = {}
         self._stretches: OrderedDict[_Stretch, None] = OrderedDict()
 
     def grow(self, size: int) -> None:
         widen(size, self.labels)
+
+    def promise(self, block: int) -> float:
+        return self.reuse.promise(self.labels[block])
 
     def record(self, visit: Visit, blocks: Iterable[tuple[int, int]]) -> None:
         """Learns from a call, and labels the blocks that it uses. Each comes after the token at which it ends."""
@@ -101,7 +108,7 @@ class History:
         if not goes_on:
             self.reuse.tick(returning=bool(found))
         known = last.request.known if last and goes_on else known * size
-        request = _Request(visit.stage, visit.prompt, visit.prefix.tokens, known)
+        request = _Request(visit.stage, visit.prompt, visit.prefix.tokens, known, self._endings.number(visit.ending))
         parts = self._divide(visit, seen, found, goes_on)
         ends = [part.end for part in parts]
         stretches = [self._mark(visit, request, start, part) for start, part in zip([0, *ends], parts, strict=False)]
@@ -147,9 +154,10 @@ class History:
         steps = [4**power for power in range(((end - start).bit_length() + 1) // 2)]
         wanted = {end, prompt_end, *(start + step for step in steps), *(end - step for step in steps)}
         ends = sorted(position for position in wanted if position > start)
-        label = self.reuse.begin(
-            _classify(visit, part, max(prompt - request.known, 0), 2 * (end - start) > len(anchor.keys))
-        )
+        kind = _classify(visit, request, part, max(prompt - request.known, 0), 2 * (end - start) > len(anchor.keys))
+        # While an answer is on its way, its end is about to use the blocks again. That says nothing of their worth.
+        outlook = kind._replace(phase=_ANSWERED, ending=UNKNOWN, output=UNKNOWN) if kind.phase == _ANSWERING else None
+        label = self.reuse.begin(kind, outlook)
         marks = [anchor.keys[position - 1] for position in ends]
         stretch = _Stretch(request, label, part.uses, part.shared, end - start, prompt_end, marks, [start, *ends])
         self._marks.update(dict.fromkeys(marks, stretch))
@@ -167,9 +175,15 @@ def _alike(part: _Part, after: _Part) -> bool:
     return part.uses == after.uses or (after.shared and _level(part.uses) == _level(after.uses))
 
 
-def _classify(visit: Visit, part: _Part, suffix: int, is_bulk: bool) -> Class:
-    phase = _AWAITED if visit.stage < Stage.PUT else _UNANSWERED if visit.output is None else _ANSWERED
+def _classify(visit: Visit, request: _Request, part: _Part, suffix: int, is_bulk: bool) -> Class:
+    if visit.stage < Stage.PUT:
+        phase = _AWAITED
+    elif visit.output is None and visit.ending is None:
+        phase = _UNANSWERED if visit.prompt is None else _ANSWERING
+    else:
+        phase = _ANSWERED
     family = _SHARED if part.shared else _FOLLOWING if part.uses else _OPENING
     if part.shared and not is_bulk:  # A system prompt's future does not depend on the last question put to it.
-        return Class(phase, family, _level(part.uses), 0, 0)
-    return Class(phase, family, _level(part.uses), _level(suffix // 256), _level((visit.output or 0) // 4))
+        return Class(phase, family, _level(part.uses), 0, 0, 0)
+    output = _level((visit.output or 0) // 4)
+    return Class(phase, family, _level(part.uses), _level(suffix // 256), request.ending, output)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from tierkv.clock import Clock
+from tierkv.directory.admission import Admission
 from tierkv.directory.backlog import Backlog
 from tierkv.directory.departures import Departures
 from tierkv.directory.history import History
@@ -36,7 +37,9 @@ class Placement:
         for tier in self.tiers.all:
             self.index.on_grow(tier.grow)
         self.history = History() if adaptive else None
+        self.admission: Admission | None = None
         if self.history:
+            self.admission = Admission(self, self.history)
             self.index.on_grow(self.history.grow)
             for tier in self.tiers.named.values():
                 tier.order.ranking = Ranking(tier.order.queues, self.history, self.index, tier.has_any)
@@ -149,6 +152,11 @@ class Placement:
             else:
                 tier.order.push(block, early=bool(index.low[block]))
         return tier
+
+    def declines(self, tier: Tier, block: int, size: int = 0, ahead: int = 0) -> bool:
+        """To be asked before `reserve`, which then finds the room that this has made."""
+        size = size or tier.cost(self.index.kind[block].nbytes)
+        return bool(self.admission and self.admission.declines(tier, block, size, ahead))
 
     def admit(self, block: int, tiers: Sequence[Tier], ahead: int = 0) -> Tier | NoRoom:
         """Reserves room in the first of `tiers` that does not refuse the block outright."""

@@ -1,5 +1,6 @@
 """The adaptive choice among one tier's NORMAL blocks."""
 
+import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 
@@ -27,7 +28,7 @@ class Ranking:
         self._tails = array("I")  # The first block of each run, among others that `_sift` has yet to drop.
         self._sift_at = 0
         self._ranked: Iterator[tuple[float, int, int]] = iter(())  # Value, block and label, the least first.
-        self._turns = 0
+        self._turns = self._chosen_at = 0
         self._next = self._label = NO_BLOCK
 
     def note(self, blocks: Iterable[int]) -> None:
@@ -44,15 +45,21 @@ class Ranking:
         self._tails = array("I", tails.tobytes())
         self._sift_at = 2 * len(tails) + 4096
 
-    def choose(self, oldest: int) -> int:
+    def choose(self, oldest: int, worth: float) -> int:
+        """`NO_BLOCK` if it is worth more than `worth`."""
         if not self._reuse.informed or self._labels[oldest] <= self._reuse.forgotten:
             return oldest
         block = self._next
-        if not (self._labels[block] == self._label and (block == oldest or self._may_leave(block))):
+        goes_on = self._labels[block] == self._label and (block == oldest or self._may_leave(block))
+        if not goes_on or (worth < math.inf and self._chosen_at != self._reuse.now):
             if self._labels[block] == self._label:
                 self.note((block,))  # It is the tail of what is left of its run.
             block = self._least_worth(oldest)
-        self._next, self._label = self._queues.following(block), self._labels[block]
+            self._chosen_at = self._reuse.now
+        self._next, self._label = block, self._labels[block]
+        if worth < _MARGIN * self._reuse.value(self._label) < math.inf and self._may_leave(block):
+            return NO_BLOCK
+        self._next = self._queues.following(block)
         return block
 
     def _may_leave(self, block: int) -> bool:
@@ -63,7 +70,7 @@ class Ranking:
         if self._turns <= 0:
             self._rank()
         self._turns -= 1
-        bar = _MARGIN * self._reuse.values(np.array([self._labels[oldest]]))[0]
+        bar = _MARGIN * self._reuse.value(self._labels[oldest])
         for value, block, label in self._ranked:
             if value >= bar:
                 break

@@ -5,6 +5,8 @@ the same one as the live store.
 """
 
 from array import array
+from bisect import bisect_right
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 
 Table = NDArray[np.float64]
 
-FAMILIES, LEVELS = 3, 12
+FAMILIES, LEVELS, UNKNOWN = 3, 12, -1
 _CLASS_BITS = 16
 _CLASS_MASK = 2**_CLASS_BITS - 1
 _EVIDENCE = 32  # Reuses to see before anything is believed.
@@ -22,12 +24,15 @@ _SOONEST, _LATEST = 16, 256  # Requests between updates.
 
 
 class Class(NamedTuple):
-    """Each phase is learned apart, and each family within it. The rest are levels, which resemble their neighbours."""
+    """Each phase is learned apart, and each family within it. The rest are levels, which resemble their neighbours,
+    but for the ending. A trait that is `UNKNOWN` makes no difference.
+    """
 
     phase: int
     family: int
     uses: int
     suffix: int
+    ending: int
     output: int
 
 
@@ -60,15 +65,20 @@ class Reuse:
         self._edges = np.unique(np.r_[0, np.round(2 ** np.arange(0, 17, 0.5))])
         self._widths = np.diff(self._edges)
         self._classes: dict[Class, int] = {}
+        self._outlooks: dict[int, int] = {}
+        self._bin_starts: list[float] = self._edges[1:-1].tolist()
         self._waiting: dict[int, float] = {}
         self._ended = array("d")  # Class, age, share and reused share, since the last update.
         self._hits = self._waited = self._counted = np.zeros((0, len(self._widths)))
         self._values: Table | None = None
         self._evidence = self._updated = 0
 
-    def begin(self, kind: Class) -> int:
-        """The label for blocks that are used now. It is never zero."""
-        label = (self.now + 1) << _CLASS_BITS | self._classes.setdefault(kind, len(self._classes))
+    def begin(self, kind: Class, outlook: Class | None = None) -> int:
+        """The label for blocks that are used now. It is never zero. `outlook` is the class that they will end in."""
+        number = self._classes.setdefault(kind, len(self._classes))
+        if outlook:
+            self._outlooks[number] = self._classes.setdefault(outlook, len(self._classes))
+        label = (self.now + 1) << _CLASS_BITS | number
         self._waiting[label] = self._waiting.get(label, 0) + 1
         return label
 
@@ -126,18 +136,23 @@ class Reuse:
         near_age, near_level = _kernel(width), _kernel(LEVELS)
         # Knowing nothing, what has waited twice as long is half as likely.
         rates: Table = np.ones_like(hits) / self._edges[1:]
-        for number, group in enumerate((phase * LEVELS, family * LEVELS, *(family * LEVELS + t for t in traits))):
+        steps = [("phase", phase, 0), ("family", family, 0), *zip(Class._fields[2:], repeat(family), traits)]
+        for name, kin, level in steps:
+            is_trait = name not in ("phase", "family")
+            if name == "ending" and np.max(level) <= 0:
+                continue
+            group = kin * LEVELS + np.maximum(level, 0)
             cells, size = (group[:, None] * width + np.arange(width)).ravel(), (family.max() + 1) * LEVELS * width
             seen, expected = (
                 np.bincount(cells, table.ravel(), size).astype(float).reshape(-1, LEVELS, width)
                 for table in (hits, rates * waited)
             )
-            is_trait, near_seen, near_expected = number > 1, near_level @ seen, near_level @ expected
+            near_seen, near_expected = (t if name == "ending" else near_level @ t for t in (seen, expected))
             prior = _prior(seen.sum(2, keepdims=True), expected.sum(2, keepdims=True)) if is_trait else _PRIOR
             overall = (near_seen.sum(2, keepdims=True) + prior) / (near_expected.sum(2, keepdims=True) + prior)
             prior = _prior(seen, overall * expected) if is_trait else _PRIOR
             by_age = (near_seen @ near_age + prior) / (overall * near_expected @ near_age + prior)
-            rates *= (overall * by_age).reshape(-1, width)[group]
+            rates *= np.where(np.c_[level] == UNKNOWN, 1, (overall * by_age).reshape(-1, width)[group])
         return rates
 
     def _fit(self) -> Table:
@@ -158,3 +173,17 @@ class Reuse:
         classes = np.minimum(labels & _CLASS_MASK, len(self._values) - 1)
         values: Table = self._values[classes, self._bins(self.ages(labels))]
         return values
+
+    def value(self, label: int) -> float:
+        """As `values`, for one."""
+        if self._values is None:
+            self._values = self._fit()
+        age = self.now + 1 - (label >> _CLASS_BITS)
+        return float(self._values[min(label & _CLASS_MASK, len(self._values) - 1), bisect_right(self._bin_starts, age)])
+
+    def promise(self, label: int) -> float:
+        """What blocks will be worth once their request has ended. It is infinite if that cannot be judged."""
+        if not self.informed or label <= self.forgotten:
+            return np.inf
+        number = label & _CLASS_MASK
+        return self.value(label - number + self._outlooks.get(number, number))

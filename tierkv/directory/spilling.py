@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from tierkv.directory.placement import NoRoom, Placement
 from tierkv.directory.queues import Queues
 from tierkv.directory.tier import DISK, GPU, Move, Tier
+from tierkv.results import Reason
 
 _ENTRY_BYTES = 512  # What a record takes besides its block.
 _MOST_WRITES = 4096  # Of a batch.
@@ -27,7 +28,9 @@ class Spilling:
             if not where & GPU or any(where & t.bit or block in t.filling for t in self._tiers.host_side):
                 outbox.discard(block)
                 continue
-            room = placement.admit(block, targets)
+            room = (
+                NoRoom.AT_ALL if targets and placement.declines(targets[0], block) else placement.admit(block, targets)
+            )
             if room is NoRoom.YET:
                 self._clear_the_way(gpu, bool(self._index.low[block]))
                 break
@@ -77,12 +80,16 @@ class Spilling:
         # A record without its parent's is of no use after a restart, so it is worth no other record's room.
         parent = self._index.parent[move.block]
         fits = move.target.free >= size or not parent or self._backlog.bound_for_disk(parent)
-        wanted = fits and self._index.key[move.block]
+        key = self._index.key[move.block]
+        declined = fits and key and self._placement.declines(move.target, move.block, size)
+        wanted = fits and key and not declined
         room = self._placement.reserve(move.target, move.block, size) if wanted else NoRoom.AT_ALL
         if room is NoRoom.YET:
             self._placement.fail(move)
         elif room is NoRoom.AT_ALL:
             self.refuse_write(move)
+        if declined and not self._index.stored(key):
+            self._placement.departures.record(key, Reason.DECLINED)
         return isinstance(room, Tier)
 
     def refuse_write(self, move: Move) -> None:

@@ -1,7 +1,7 @@
 """One `put`, from the choice of blocks to their last move."""
 
 from collections import deque
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from tierkv.directory.history import History, Stage, Visit
@@ -10,6 +10,7 @@ from tierkv.directory.placement import NoRoom, Placement
 from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.tier import TRANSIT, Move, Tier
 from tierkv.keys import Prefix
+from tierkv.results import Reason
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Offer:
     `settled` tokens were dealt with by an earlier offer, and cost this one nothing. It is a multiple of the step.
     `output_tokens` and `stage` are hints for the adaptive order of eviction: the length of the answer, where that is
     known, and how far the request has come. Windows and states are retained at the `points`, as at a prompt's end.
+    `ending` is any name for how the answer ended. `admission` takes the place of the store's setting.
     """
 
     prefix: Prefix
@@ -29,6 +31,8 @@ class Offer:
     output_tokens: int | None = None
     stage: Stage = Stage.PUT
     points: Collection[int] = ()
+    ending: Hashable = None
+    admission: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,8 @@ class Retention:
 class Storing:
     """Holds the whole sequence until `close`, so that its tail cannot evict its head: the overflow goes lower."""
 
-    def __init__(self, placement: Placement, offer: Offer, retention: Retention) -> None:
+    def __init__(self, placement: Placement, offer: Offer, retention: Retention, optional: bool = False) -> None:
+        """An `optional` put may be `declined`, from some block on. Those blocks do not count as dropped."""
         self._placement, self._index = placement, placement.index
         self._prefix = offer.prefix
         self._held: set[int] = set()
@@ -50,7 +55,8 @@ class Storing:
         self._passing: list[Piece] = []
         self._remaining = [0, 0]  # Bytes still to place, NORMAL and LOW.
         self._now = placement.stamp()
-        self.stored = self.dropped = 0
+        self.stored = self.dropped = self.declined = 0
+        self._optional = optional and placement.admission is not None
         chained = [chain for chain in offer.prefix.chains if chain.kind.chained]
         resumes = offer.settled and all(self._present(c.keys[c.needed(offer.settled)[-1]]) for c in chained)
         self._start = offer.settled if resumes else 0
@@ -60,7 +66,10 @@ class Storing:
         self._sizes = {p.block: (self._index.low[p.block], self._index.kind[p.block].nbytes) for p in todo}
         for low, nbytes in self._sizes.values():
             self._remaining[low] += nbytes
-        if placement.history and self._normal:
+        if placement.admission:
+            for block in self._normal:
+                placement.admission.optional[block] = optional
+        if placement.history and (self._normal or offer.stage is Stage.FINISH) and not offer.low:
             self._record(placement.history, offer)
 
     def _record(self, history: History, offer: Offer) -> None:
@@ -75,7 +84,7 @@ class Storing:
             # The connectors count a prompt without its last token, so one more than that is no answer yet.
             beyond = offer.prefix.tokens - offer.prompt_tokens
             output = beyond if beyond > 1 else None
-        visit = Visit(offer.stage, offer.prefix, offer.prompt_tokens, output)
+        visit = Visit(offer.stage, offer.prefix, offer.prompt_tokens, output, offer.ending)
         history.record(visit, zip(self._normal.values(), self._normal, strict=True))
 
     def _present(self, key: bytes) -> bool:
@@ -154,7 +163,11 @@ class Storing:
             room: Tier | NoRoom | None = None
             if index.key[piece.block] and not placement.present(piece.block):
                 targets = placement.tiers.taking(placement.tiers.host_side if on_host else placement.tiers.memory)
-                room = placement.admit(piece.block, targets, ahead=min(self._remaining[low], max_bytes))
+                ahead = min(self._remaining[low], max_bytes)
+                if self._optional and targets and placement.declines(targets[0], piece.block, ahead=ahead):
+                    self._decline()
+                    break
+                room = placement.admit(piece.block, targets, ahead=ahead)
             if room is NoRoom.YET or (room is NoRoom.AT_ALL and (batch or early)):
                 break
             self._todo.popleft()
@@ -167,6 +180,12 @@ class Storing:
                 self.dropped += 1
                 self._cut(piece)
         return batch
+
+    def _decline(self) -> None:
+        """Gives up the next block and all that come after it."""
+        self._placement.departures.record(self._index.key[self._todo[0].block], Reason.DECLINED)
+        self.declined, self._end = len(self._todo), min(self._end, self._todo[0].end - 1)
+        self._todo.clear()
 
     def _started(self, piece: Piece, tier: Tier) -> None:
         self.stored += 1

@@ -43,6 +43,7 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str) -> Figures:
         "hit_ratio": sum(by_tier) / total,
         "unbounded_hit_ratio": curve.ceiling / total,
         "policy": setup.policy,
+        "admission": setup.admission,
         "chosen_by": chosen_by,
         "tiers": {
             name: {

@@ -78,6 +78,7 @@ def _play(trace: Trace, store: KVStore, clock: TraceClock, kv: torch.Tensor, sec
                     tokens,
                     [kv[:, : len(tokens)]],
                     priority=priority,
+                    ending=str(trace.endings[row]) if trace.endings[row] else None,
                     prompt_tokens=None if prompt == UNKNOWN else prompt,
                 )
             if call := trace.pins.get(row):

@@ -38,7 +38,7 @@ class FarthestFirst:
         if block not in self._entries:
             self.push(block)
 
-    def pop(self, early_only: bool) -> int:
+    def pop(self, early_only: bool, worth: float = 0) -> int:
         while self._heap:
             entry = heapq.heappop(self._heap)
             if self._entries.get(block := entry[-1]) is entry:

@@ -61,6 +61,7 @@ class Setup:
     max_idle: float | None = None
     state_tokens: int | None = None
     retention: int | None = None
+    admission: str = "all"
 
     def groups(self, block_tokens: int) -> list[tuple[Group, int]]:
         """Each group's reach and block, with the bytes of that block. The first is full attention, or the spine."""
@@ -114,6 +115,7 @@ class Outcome:
     hits: NDArray[np.uint32]
     written_bytes: int
     refused_pins: int
+    stored_blocks: int = 0
 
 
 class TraceClock(Clock):
@@ -156,7 +158,7 @@ def replay(trace: Trace, setup: Setup, sizes: Sizes, rows: int | None = None) ->
     for row in shown(range(len(flags)), f"Replaying {what}"):
         if (by_tier := driver.play(row)) is not None:
             hits[requests], requests = by_tier, requests + 1
-    return Outcome(hits, driver.written_bytes, driver.refused_pins)
+    return Outcome(hits, driver.written_bytes, driver.refused_pins, driver.stored_blocks)
 
 
 class _Driver:
@@ -170,6 +172,7 @@ class _Driver:
             write_through=setup.write == "behind",
             retention=Retention(setup.retention, keep_rest=False),
             max_idle=setup.max_idle,
+            admission=setup.admission,
             eviction="lru" if is_optimal else setup.policy,
         )
         capacities = Capacities(pages.page_bytes, sizes.gpu, sizes.host, transit, sizes.disk)
@@ -182,7 +185,7 @@ class _Driver:
         for tier in self._tiers.named.values() if is_optimal else ():
             tier.order = FarthestFirst(directory.index, self._next_use)  # type: ignore[assignment]
         self._swept_at = 0.0
-        self.written_bytes = self.refused_pins = 0
+        self.written_bytes = self.refused_pins = self.stored_blocks = 0
 
     def play(self, row: int) -> list[int] | None:
         """Returns the tokens from each tier, if the row loads."""
@@ -199,7 +202,9 @@ class _Driver:
                 prompt, output = (
                     None if n == UNKNOWN else n for n in (trace.prompt_tokens[row], trace.output_tokens[row])
                 )
-                self._put(Offer(prefix, numbers, bool(flags & LOW), prompt, output_tokens=output))
+                ending, admission = trace.endings[row] or None, "all" if row in trace.pins else None
+                low = bool(flags & LOW)
+                self._put(Offer(prefix, numbers, low, prompt, output_tokens=output, ending=ending, admission=admission))
         if call := trace.pins.get(row):
             try:
                 self._pin(call, prefix)
@@ -283,6 +288,7 @@ class _Driver:
                     break
                 stuck = True
         storing.close()
+        self.stored_blocks += storing.stored
         self._spill()
 
     def _pin(self, call: PinCall, prefix: Prefix) -> None:

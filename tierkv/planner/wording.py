@@ -61,6 +61,8 @@ def answer(found: Figures) -> list[str]:
 
 def warnings(found: Figures) -> list[str]:
     disk, trace, said = found["disk"], found["trace"], []
+    if found["admission"] == "learned" and found["policy"] != "adaptive":
+        said.append("Only --policy adaptive learns, so nothing is declined.")
     if disk["busy"] > 1:
         said.append(f"The disk cannot keep up: it needs {disk['busy']:.1f} times its speed, so expect fewer hits.")
     if disk["drive_writes_per_day"] > disk["rated_drive_writes_per_day"]:

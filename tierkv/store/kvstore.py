@@ -66,23 +66,31 @@ class KVStore(Store):
         priority: Priority | str = Priority.NORMAL,
         start: int = 0,
         prompt_tokens: int | None = None,
+        ending: str | None = None,
+        admission: str | None = None,
         timeout: float | None = None,
     ) -> int:
         """Copies the whole blocks that are not yet stored, and returns how many of the tokens would now hit.
 
         `kv` covers `tokens[start:]`, and may be overwritten once this returns. It waits for room for `timeout` at most.
+        `ending` is any name for how the answer ended, and `admission` takes the place of the setting.
         """
         with self._call(uses_device=True) as core:
             prefix = self._keys.prefix(tokens, tenant, adapter, media)
             check_start(start, prefix.tokens)
             if prompt_tokens is not None and (not isinstance(prompt_tokens, int) or prompt_tokens < 0):
                 raise InputError(f"prompt_tokens must be a count of tokens, not {prompt_tokens!r}.")
+            if admission not in (None, "all", "learned") or not isinstance(ending, str | None):
+                raise InputError(
+                    f"admission must be 'all' or 'learned' and ending text, not {admission!r}, {ending!r}."
+                )
             sources = tensors.with_spine(tensors.source_parts(self.layout, kv, prefix.tokens, start), prefix)
             numbers = [part.numbers(prefix.tokens) if part else range(prefix.tokens) for part in sources]
-            offer = Offer(prefix, numbers, parse_priority(priority) is Priority.LOW, prompt_tokens)
+            low = parse_priority(priority) is Priority.LOW
+            offer = Offer(prefix, numbers, low, prompt_tokens, ending=ending, admission=admission)
             deadline = Deadline(seconds_of(timeout, core.timeout))
             if core.recorder:
-                core.recorder.record_put(prefix, offer.low, prompt_tokens)
+                core.recorder.record_put(prefix, offer.low, prompt_tokens, ending)
             stored = Put(core, offer).run(sources, deadline)
             core.push(prefix, 0, stored)
             return stored
