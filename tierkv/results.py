@@ -61,12 +61,12 @@ class Reason(StrEnum):
     NEVER_STORED = "never_stored"
     DIVERGES = "diverges"
     EVICTED = "evicted"
-    DECLINED = "declined"
     DELETED = "deleted"
     IDLE = "idle"
     DAMAGED = "damaged"
     MISSING_WINDOW = "missing_window"
     MISSING_STATE = "missing_state"
+    DECLINED = "declined"
 
 
 _PHRASES = {

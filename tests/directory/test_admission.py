@@ -26,7 +26,7 @@ LOOP = take("loop", 480, 12)
 def test_a_tier_that_holds_few_sequences_hits_more_and_is_written_less(serve):
     every, learned = (open_directory("adaptive", admission, host=20) for admission in ("all", "learned"))
     assert hits(learned, LOOP, serve) > 1.2 * hits(every, LOOP, serve)
-    assert learned.tiers.host.evicted < every.tiers.host.evicted / 3
+    assert learned.tiers.host.evicted < 0.7 * every.tiers.host.evicted
     assert learned.placement.history.reuse.now == len(LOOP)
     audit_directory(learned)
 

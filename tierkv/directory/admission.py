@@ -16,7 +16,10 @@ class Admission:
     def __init__(self, placement: "Placement", history: History) -> None:
         self._placement, self._index, self._history = placement, placement.index, history
         self.optional = bytearray()  # The blocks whose last put let them be declined.
-        self._index.on_grow(lambda size: widen(size, self.optional))
+        self._index.on_grow(self._grow)
+
+    def _grow(self, size: int) -> None:
+        widen(size, self.optional)
 
     def declines(self, tier: Tier, block: int, size: int, ahead: int = 0) -> bool:
         """Evicts what is worth less, for up to `ahead` bytes, and says whether more than that is in the way."""
@@ -28,6 +31,6 @@ class Admission:
         worth = history.promise(block)
         while tier.free + tier.leaving_bytes < max(size, ahead):
             if not (victim := tier.order.pop(early_only=False, worth=worth)):
-                return tier.order.queues.first() != 0 and tier.free + tier.leaving_bytes < size
+                return bool(tier.order.queues.first()) and tier.free + tier.leaving_bytes < size
             placement.evict(tier, victim)
         return False
