@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import transformers
 from transformers import DynamicCache, GenerationMixin
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
@@ -15,12 +16,23 @@ from tierkv.connector.transformers.refusal import UncacheableError
 from tierkv.connector.transformers.workspace import Workspace
 from tierkv.errors import ConfigError
 
+_OLDEST = (5, 25)
 _HEAD, _TAIL = list(range(10, 15)), list(range(15, 18))
 _WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 
 
+def check_release(caller: str) -> None:
+    """An engine's environment may have an older one, whose caches have other names and fields."""
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise ConfigError(
+            f"{caller} needs transformers {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {transformers.__version__}. "
+            "In a clone of tierkv, run: pip install '.[transformers]'"
+        )
+
+
 def bare_model(model: Any, caller: str) -> Any:
     """The model inside PEFT's or `torch.compile`'s wrapper."""
+    check_release(caller)
     base = model.get_base_model() if hasattr(model, "get_base_model") else getattr(model, "_orig_mod", model)
     if not isinstance(base, GenerationMixin):
         raise ConfigError(f"{caller} needs a transformers model that can generate, not a {type(model).__name__}.")

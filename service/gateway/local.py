@@ -13,6 +13,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList, TopKLogitsWa
 
 from tierkv.connector.transformers import wrap
 from tierkv.connector.transformers.pretrained import load_model
+from tierkv.connector.transformers.probe import check_release
 from tierkv.errors import ConfigError, Error
 from tierkv.expiry import Sliding
 from tierkv.keys import digest
@@ -33,6 +34,7 @@ class Local:
     knows_hit_at_start = True
 
     def __init__(self, name: str, rule: Rule, open_store: Callable[[Layout], KVStore]) -> None:
+        check_release("A gateway with no upstream")
         self.name = name
         self._model, tokenizer = load_model(name)
         self.context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 0) or _UNSTATED_CONTEXT

@@ -8,6 +8,7 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 
 from tests.connector.models import assert_close, generate, prompt, tiny
+from tierkv import ConfigError
 from tierkv.connector.transformers import UncachedWarning
 
 FIRST, SECOND = prompt(3, seed=1, after=prompt(24)), prompt(5, seed=2, after=prompt(24))
@@ -98,3 +99,9 @@ def test_chunked_prefill_of_a_model_that_forgets_between_chunks_runs_uncached(wr
     plain, model = tiny("mamba"), wrapped(tiny("mamba"))
     with pytest.warns(UncachedWarning, match="prefill_chunk_size"):
         assert_close(generate(model, FIRST, prefill_chunk_size=5), generate(plain, FIRST, prefill_chunk_size=5))
+
+
+def test_an_older_transformers_is_refused_by_name(wrapped, monkeypatch):
+    monkeypatch.setattr("tierkv.connector.transformers.probe.transformers.__version__", "5.24.1")
+    with pytest.raises(ConfigError, match=r"5\.25 or later, and this is 5\.24\.1"):
+        wrapped(tiny())
