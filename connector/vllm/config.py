@@ -13,7 +13,7 @@ from tierkv.errors import ConfigError
 from tierkv.keys import digest
 from tierkv.settings import is_url
 
-_OWN_SETTINGS = ("fingerprint", "vllm_version", "equal_ranks", "block_tokens", "step_bytes")
+_OWN_SETTINGS = ("fingerprint", "vllm_version", "equal_ranks", "event_medium", "block_tokens", "step_bytes")
 _STORED_ONCE = {None: None, "once": True, "each": False}
 _DRAFTS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa"}
 _MEDIA_PLUMBING = ("mm_processor_cache", "mm_shm", "mm_ipc", "mm_tensor_ipc", "limit_per_prompt", "skip_mm", "_")
@@ -39,6 +39,7 @@ class Options:
     url: str | None
     fingerprint: str | None
     vllm_version: str | None
+    event_medium: str | None
     settings: dict[str, Any] = field(repr=False)
 
 
@@ -49,13 +50,15 @@ def read_options(config: Any) -> Options:
     fingerprint, version, form = (_take_text(settings, name) for name in ("fingerprint", "vllm_version", "equal_ranks"))
     if form not in _STORED_ONCE:
         raise ConfigError(f"equal_ranks must be 'once' or 'each', not {form!r}.")
+    if (medium := _take_text(settings, "event_medium")) not in (None, "CPU", "STORAGE"):
+        raise ConfigError(f"event_medium must be 'CPU' or 'STORAGE', not {medium!r}.")
     settings["_once"] = _STORED_ONCE[form]
     if fingerprint is None and str(config.load_config.load_format) == "dummy":
         raise refusal("--load-format dummy", "the weights are not those in the files. Set `fingerprint`")
     replica = f"replica-{config.parallel_config.data_parallel_index}"
     if is_url(path):
-        return Options(None, path, fingerprint, version, settings)
-    return Options(Path(path).expanduser() / replica if path else None, None, fingerprint, version, settings)
+        return Options(None, path, fingerprint, version, medium, settings)
+    return Options(Path(path).expanduser() / replica if path else None, None, fingerprint, version, medium, settings)
 
 
 def _take_text(settings: dict[str, Any], name: str) -> str | None:

@@ -8,17 +8,25 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved,
 from vllm.v1.core import kv_cache_utils
 
 from tierkv.core.catalog import Catalog
-from tierkv.paged import PagedCache
+from tierkv.paged import PagedCache, PageGroup
 from tierkv.paged.cache import Arrival
 
 
 class Events:
-    """The tiers are one medium. A block from before a restart is announced when a request first loads it."""
+    """The tiers are one medium. A block from before a restart is announced when a request first loads it.
 
-    def __init__(self, cache: PagedCache, hash_tokens: int, group: int) -> None:
-        self._cache, self._hash_tokens, self._group = cache, hash_tokens, group
-        self._catalog = Catalog(cache._core)
-        self._medium = MEDIUM_STORAGE if cache._core.disk else MEDIUM_CPU
+    Routers match prompts against a group of full attention, page by page, and pass over other kinds. So the events
+    speak of the first such group, in its own pages.
+    """
+
+    def __init__(
+        self, cache: PagedCache, groups: dict[int, PageGroup], manager: Any, hash_tokens: int, medium: str | None
+    ) -> None:
+        self._cache, self._hash_tokens, self._catalog = cache, hash_tokens, Catalog(cache._core)
+        self._group = min(groups, key=lambda number: (bool(groups[number].window or groups[number].recurrent), number))
+        self._page_tokens = groups[self._group].page_tokens
+        self._kind, self._window = manager.kv_cache_event_metadata[self._group]
+        self._medium = medium or (MEDIUM_STORAGE if cache._core.disk else MEDIUM_CPU)
         self._announced: dict[bytes, list[Any]] = {}
         cache._arrivals = []
         self._catalog.take_departures()
@@ -34,11 +42,12 @@ class Events:
 
     def _stored(self, arrival: Arrival) -> Iterator[Any]:
         request: Any = arrival.request.tag
-        size, lora = self._hash_tokens, request.lora_request
-        first, last = arrival.start // size, arrival.end // size
-        if first == last or last > len(request.block_hashes):
+        size, lora = self._page_tokens, request.lora_request
+        first, last, stride = arrival.start // size, arrival.end // size, size // self._hash_tokens
+        if first == last or last * stride > len(request.block_hashes):
             return
-        hashes = [kv_cache_utils.maybe_convert_block_hash(h) for h in request.block_hashes[max(first - 1, 0) : last]]
+        ends = range(max(first, 1) * stride, last * stride + 1, stride)  # A page has the hash of its last part.
+        hashes = [kv_cache_utils.maybe_convert_block_hash(request.block_hashes[end - 1]) for end in ends]
         self._announced[arrival.key] = hashes[first - last :]
         extras = [
             kv_cache_utils.generate_block_hash_extra_keys(request, n * size, (n + 1) * size, 0)[0]
@@ -54,4 +63,6 @@ class Events:
             lora_name=lora.name if lora else None,
             extra_keys=kv_cache_utils.to_event_extra_keys(extras),
             group_idx=self._group,
+            kv_cache_spec_kind=self._kind,
+            kv_cache_spec_sliding_window=self._window,
         )

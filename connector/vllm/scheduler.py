@@ -73,7 +73,9 @@ class SchedulerSide:
         self._control = ControlServer(self.cache.store, options.folder) if options.folder else None
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self._hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)[1]
-        self.events = Events(self.cache, self._hash_tokens, self._first) if publishes else None
+        self.events = (
+            Events(self.cache, self._groups, manager, self._hash_tokens, options.event_medium) if publishes else None
+        )
         # With both of vLLM's caches off, a medium is named by its request's id and not by its contents.
         media = model.multimodal_config
         self._media_is_hashed = config.cache_config.enable_prefix_caching or bool(media and media.mm_processor_cache_gb)

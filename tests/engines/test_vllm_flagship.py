@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from vllm.config import KVEventsConfig
 from vllm.v1.request import RequestStatus
 
 from tests.engines.asking import PROMPT, break_copies, loaded, setting
@@ -152,6 +153,46 @@ def test_deepseek_v4_takes_little_more_than_its_lasting_kv(start):
         ratios.append(stored_bytes(engine) / (7936 * (584 / 4 + 132 / 4 + 584 / 128)))
     print(f"times the lasting KV, by default and with every window: {ratios}")
     assert ratios[0] < 2.2 < 80 < ratios[1]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"kinds": ("window", "full")},
+        {"kinds": ("state", "full")},
+        {"kinds": tuple(DEEPSEEK_V4), "changes": DEEPSEEK_V4},
+    ],
+    ids=["window", "state", "deepseek v4"],
+)
+def test_events_speak_of_a_group_of_full_attention_in_its_own_pages(start, shape):
+    def publish(config):
+        config.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+
+    def pages(medium):
+        return {
+            (
+                event.group_idx,
+                event.kv_cache_spec_kind,
+                name,
+                parent,
+                tuple(event.token_ids[at : at + event.block_size]),
+            )
+            for event in events
+            if type(event).__name__ == "BlockStored" and event.medium == medium
+            for at, name, parent in zip(
+                range(0, len(event.token_ids), event.block_size),
+                event.block_hashes,
+                [event.parent_block_hash, *event.block_hashes],
+                strict=False,
+            )
+        }
+
+    engine, events = start({"host": "64MiB"}, **shape, pages=600, tweak=publish), []
+    engine.scheduler.kv_event_publisher.publish = lambda batch: events.extend(batch.events)
+    loaded(engine, list(range(257)))
+    assert pages("STORAGE") <= pages("GPU")
+    assert {page[1] for page in pages("STORAGE")} <= {"full_attention", "mla_attention"}
+    assert sum(len(page[4]) for page in pages("STORAGE")) == 256
 
 
 @pytest.mark.parametrize(("role", "loads", "stores"), [("kv_producer", 0, 192), ("kv_consumer", 192, 0)])

@@ -350,6 +350,7 @@ def test_events_name_the_blocks_as_vllm_does_and_follow_them_out(start):
         (setting("speculative_config", SimpleNamespace(method="extract_hidden_states")), "extract_hidden_states"),
         ({"kinds": ("ring",)}, "no KV cache that a later request could reuse"),
         ({"extra": {"equal_ranks": "twice"}}, "'once' or 'each'"),
+        ({"extra": {"event_medium": "GPU"}}, "'CPU' or 'STORAGE'"),
         ({"extra": {"vllm_version": 0.35}}, "vllm_version must be text"),
         (setting("model_config.runner_type", "pooling"), "pooling"),
         (setting("load_config.load_format", "dummy") | {"extra": {"fingerprint": None}}, "dummy"),

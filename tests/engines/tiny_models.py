@@ -66,8 +66,8 @@ class Deployment:
         # KV outlasts a run only if the weights are older than the process, whose age is known to within a second.
         time.sleep(1.1)
 
-    def serve(self, launcher, connector=None):
-        flags = [*self._flags, "--kv-transfer-config", json.dumps(connector or self.connector)]
+    def serve(self, launcher, connector=None, *more):
+        flags = [*self._flags, *more, "--kv-transfer-config", json.dumps(connector or self.connector)]
         return Server(self._scratch, *flags, model=self._scratch / "model", context=512, launcher=launcher)
 
     def flush(self, replica=0):

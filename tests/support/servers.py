@@ -75,6 +75,14 @@ class Server:
         finally:
             self.process.send_signal(signal.SIGCONT)
 
+    @contextlib.contextmanager
+    def stopped(self):
+        self.kill()
+        try:
+            yield
+        finally:
+            self.start()
+
     def __enter__(self):
         try:
             return self.start()
