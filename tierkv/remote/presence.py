@@ -7,7 +7,7 @@ from tierkv.clock import Deadline
 from tierkv.keys import Prefix
 from tierkv.remote.below import Batch, Spot
 
-_SECONDS, _MOST_KEYS = 3600, 2**18
+_TURN_SECONDS, _MOST_KEYS = 1200, 2**18  # A key is believed for one turn at least, and three at most.
 
 
 class Presence:
@@ -17,11 +17,11 @@ class Presence:
     """
 
     def __init__(self) -> None:
-        self._young, self._old, self._turn = set[bytes](), set[bytes](), Deadline(_SECONDS / 2)
+        self._young, self._old, self._turn = set[bytes](), set[bytes](), Deadline(_TURN_SECONDS)
 
     def _age(self) -> None:
         if not self._turn.left or len(self._young) >= _MOST_KEYS // 2:
-            self._young, self._old = set(), self._young if self._turn.elapsed < _SECONDS else set()
+            self._young, self._old = set(), self._young if self._turn.elapsed < 2 * _TURN_SECONDS else set()
             self._turn.renew()
 
     def note(self, spots: Iterable[Spot], present: Iterable[bool]) -> None:

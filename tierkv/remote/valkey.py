@@ -93,7 +93,8 @@ class Valkey:
             except (redis.OutOfMemoryError, redis.exceptions.NoPermissionError):
                 raise
             except Exception:
-                self._is_in_doubt |= connections is self._connections
+                if connections is self._connections:
+                    self._is_in_doubt = True
                 raise
 
         return Retry(NoBackoff(), 1, (redis.ReadOnlyError,)).call_with_retry(send, lambda _: None)
@@ -129,13 +130,14 @@ class Valkey:
     def names(self, start: str) -> Iterator[str]:
         """An old connection may lead to a demoted primary, and a retry may take a cursor to another server.
 
-        Either would leave names out and say nothing. So it has connections of its own, and the deletion gets new ones.
+        Either would leave names out and say nothing. So it has connections of its own, and later calls get new ones.
         """
         connections, self._is_in_doubt = self._open(retries=0), True
         for name in connections.client.scan_iter(f"{start}*", _SCAN_COUNT):
             yield name.decode(errors="replace")
 
     def delete(self, names: Sequence[str]) -> None:
+        self._connections = self._open(_RETRIES)  # As for `names`. Another thread may still be making its new ones.
         self._each(names, lambda to, name: to.unlink(name))
 
     def close(self) -> None:
