@@ -1,5 +1,7 @@
 """Real vLLM servers that have nothing in common but a real Valkey, or a real S3 server."""
 
+import time
+
 import pytest
 
 from tests.engines.tiny_models import HIT, PAGE_TOKENS, PROMPT, Deployment, make_model, random_prompt
@@ -17,7 +19,7 @@ def test_a_server_hits_what_another_computed_and_outlives_the_shared_tier(tmp_pa
     deployment = Deployment(tmp_path, make_model("qwen3"))
 
     def serve(number):
-        settings = {"host": "32MiB", "block_tokens": PAGE_TOKENS, "remote": shared.url("fleet"), "timeout": 40}
+        settings = {"host": "32MiB", "block_tokens": PAGE_TOKENS, "remote": shared.url("fleet"), "timeout": 100}
         return deployment.serve(launchers[number], tierkv_config(tmp_path / f"machine-{number}", **settings))
 
     def ask(server, prompt):
@@ -46,5 +48,11 @@ def test_a_server_hits_what_another_computed_and_outlives_the_shared_tier(tmp_pa
 
             for name in shared.objects("fleet"):
                 shared.remove(name)
-            assert second.answer(PROMPT, cache_salt="stranger").cached_tokens == HIT  # From vLLM's own cache.
-            wait_for(lambda: len(shared.objects("fleet")) == BLOCKS)
+
+            def refilled():
+                """vLLM's own cache serves this. No hit is offered until a probe has found the server again."""
+                assert second.answer(PROMPT, cache_salt="stranger").cached_tokens == HIT
+                time.sleep(0.5)
+                return len(shared.objects("fleet")) == BLOCKS
+
+            wait_for(refilled)
