@@ -75,10 +75,9 @@ def repeat(path: Path, target: Path, times: int, fresh: bool) -> Path:
     return target
 
 
-def command(path: Path) -> tuple[float, int]:
+def command(path: Path, flags: str = "--bytes-per-token 1024 --host 1500MiB") -> tuple[float, int]:
     """The CPU seconds and the peak memory of a whole run, with its replay."""
-    flags = "--bytes-per-token", "1024", "--host", "1500MiB", "--json"
-    output = subprocess.check_output([sys.executable, "-c", CHILD, "plan", path, *flags], text=True)
+    output = subprocess.check_output([sys.executable, "-c", CHILD, "plan", path, *flags.split(), "--json"], text=True)
     seconds, kib = re.search(r"^CPU (\S+).*^VmHWM:\s*(\d+)", output, re.MULTILINE | re.DOTALL).groups()
     return float(seconds), int(kib)
 

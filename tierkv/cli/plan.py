@@ -4,23 +4,27 @@ import argparse
 import json
 import os
 import sys
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tierkv.cli.table import format_table, print_text, printable
+from tierkv.cli import fleet as fleet_command
+from tierkv.cli.table import format_table, print_text, wrapped
 from tierkv.errors import ConfigError, InputError
 from tierkv.settings import Settings
 from tierkv.sizes import GIB, format_size, parse_size
 
 if TYPE_CHECKING:
+    from tierkv.planner.costs import Costs
     from tierkv.planner.figures import Figures
+    from tierkv.planner.fleet import Fleet
     from tierkv.planner.model import Model
+    from tierkv.planner.sheets import Sheet
     from tierkv.planner.trace import Trace
     from tierkv.traces.tokens import Tokenize
 
 _WORKLOADS = ("chat", "document", "agent")
-_WIDTH, _BAR = 116, 50
+_BAR = 50
+_MOST_FOR_WEIGHTS = 0.7  # Of the memory of a replica's GPUs.
 
 
 def positive(text: str) -> float:
@@ -39,8 +43,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _count_or_zero(text: str) -> int:
+    return 0 if text == "0" else _count(text)
+
+
 def _retention(text: str) -> int | None:
-    return None if text.lower() == "all" else 0 if text == "0" else _count(text)
+    return None if text.lower() == "all" else _count_or_zero(text)
 
 
 def configure_traffic(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +68,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     either("--model", metavar="NAME_OR_CONFIG", help="a hub name, a config.json, or a folder with one")
     either("--bytes-per-token", metavar="SIZE", help="the KV of a token, over all layers and ranks")
     add("--kv-dtype", metavar="DTYPE", help="bf16, fp16, fp32, fp8 or nvfp4 (default: the model's)")
-    add("--ranks", type=_count, default=1, metavar="N", help="tensor-parallel ranks (default: 1)")
+    add(
+        "--ranks",
+        type=_count,
+        metavar="N",
+        help="tensor-parallel ranks (default: 1, or in a fleet the fewest that fit)",
+    )
     add("--prefill-speed", type=positive, metavar="N", help="tokens a second (default: from the model's flops)")
 
     group = parser.add_argument_group("cache (with no sizes, they are recommended)")
@@ -84,6 +97,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--disk-ratio", type=positive, metavar="N", help="bytes of KV in a byte of disk (default: from the dtype, or 1)"
     )
+
+    add = parser.add_argument_group("fleet (--host and --disk are then for each machine)").add_argument
+    add("--machines", type=_count, metavar="N", help="plan what to put in each of so many machines")
+    add("--gpus", type=_count, metavar="N", help="in each machine (default: 8)")
+    add("--gpu-memory", metavar="SIZE", help="of each GPU (default: 80GB)")
+    add("--engine-cache", metavar="SIZE", help="a replica's own KV, on all its GPUs (default: what the weights leave)")
+    add("--max-host", metavar="SIZE", help="the most RAM that a machine can give the cache (default: 1536GiB)")
+    add("--max-drives", type=_count_or_zero, metavar="N", help="the most drives in a machine (default: 8)")
+    add("--max-network", type=positive, metavar="GBIT", help="a machine's fastest link, in Gb/s (default: 200)")
+    add("--traffic", type=positive, metavar="TIMES", help="the fleet's traffic over the trace's (default: 1)")
+    add("--routing", type=str.lower, choices=("prefix", "round-robin"), help="(default: prefix)")
+    add("--shared", type=str.lower, choices=("none", "valkey", "s3"), help="a tier that all share (default: none)")
+    add("--shared-size", metavar="SIZE", help="of Valkey (default: chosen)")
 
     add = parser.add_argument_group("data and output").add_argument
     add("--profile", metavar="FILE", help="hardware figures (default: what `tierkv bench` wrote, or built-in ones)")
@@ -118,26 +144,29 @@ def load_traffic(args: argparse.Namespace, model: str | None = None) -> "Trace":
     return trace
 
 
-def _model(args: argparse.Namespace) -> "Model":
+def _model(args: argparse.Namespace, hardware: "Sheet", prices: "Sheet") -> "Model":
     from tierkv.planner.configuration import read_config
     from tierkv.planner.model import EXAMPLE, Model, describe, parse_dtype
 
     if args.bytes_per_token is not None:
         if not 0 < (nbytes := parse_size(args.bytes_per_token, "--bytes-per-token")) <= GIB:
             raise ConfigError(f"--bytes-per-token must be from 1 to 1GiB, not {args.bytes_per_token}.")
-        return Model("given by its size", nbytes, dtype=args.kv_dtype and parse_dtype(args.kv_dtype), ranks=args.ranks)
+        return Model(
+            "given by its size", nbytes, dtype=args.kv_dtype and parse_dtype(args.kv_dtype), ranks=args.ranks or 1
+        )
     config = read_config(args.model) if args.model else EXAMPLE
-    return describe(args.model or "an example of 8B weights (--model)", config, args.kv_dtype, args.ranks)
+    name, gpus = args.model or "an example of 8B weights (--model)", fleet_command.gpus(args, hardware)
+    model, memory = describe(name, config, args.kv_dtype, args.ranks or 1), fleet_command.gpu_memory(args, prices)
+    if args.ranks or not fleet_command.is_asked(args):
+        return model
+    roomy = (n for n in range(1, gpus) if not gpus % n and model.weight_bytes <= _MOST_FOR_WEIGHTS * n * memory)
+    return describe(name, config, args.kv_dtype, next(roomy, gpus))
 
 
 def run(args: argparse.Namespace) -> int:
-    from tierkv.planner import wording
+    from tierkv.planner import figures, page, proposal
     from tierkv.planner.costs import Costs
-    from tierkv.planner.curve import Curve
-    from tierkv.planner.figures import CSV_OPENING, as_csv, figures
-    from tierkv.planner.page import OPENING, as_html
-    from tierkv.planner.replay import Setup, Sizes, disk_ratio, replay
-    from tierkv.planner.search import Plan, Search
+    from tierkv.planner.replay import Setup, Sizes, disk_ratio
     from tierkv.planner.sheets import load_sheet, profile_path
 
     named = {n: parse_size(getattr(args, n), f"--{n}") for n in Sizes._fields if getattr(args, n) is not None}
@@ -147,12 +176,18 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("Only one of --json, --csv and --html can be printed. Give the others a file.")
     if args.csv and args.csv == args.html:
         raise ConfigError(f"--csv and --html both name {args.csv!r}. Give each its own file.")
-    outputs = [(args.csv, CSV_OPENING, as_csv), (args.html, OPENING, as_html)]
+    is_fleet = fleet_command.is_asked(args)
+    outputs = [
+        (args.csv, figures.CSV_OPENING, proposal.as_csv if is_fleet else figures.as_csv),
+        (args.html, page.OPENING, page.fleet_as_html if is_fleet else page.as_html),
+    ]
     for path, opening, _ in outputs:
         if path not in (None, "-"):
             check_output(path, opening)
     hardware = load_sheet("hardware", args.profile or (profile_path() if profile_path().exists() else None))
-    prices, model = load_sheet("prices", args.prices), _model(args)
+    prices = load_sheet("prices", args.prices)
+    model = _model(args, hardware, prices)
+    fleet = fleet_command.describe_fleet(args, model, hardware, prices)
     ratio = disk_ratio(hardware["compression"][model.dtype.partition("_")[0]]) if model.dtype else 1.0
     setup = Setup(
         model,
@@ -168,30 +203,38 @@ def run(args: argparse.Namespace) -> int:
         if 0 < named.get(name, 0) < least:
             raise ConfigError(f"--{name} {getattr(args, name)} is smaller than one block, {format_size(least)}.")
 
-    costs, curve = Costs(trace, setup, hardware, prices, args.prefill_speed), Curve(trace)
-    search = Search(costs, curve, named)
+    costs = Costs(trace, setup, hardware, prices, args.prefill_speed)
+    found = (fleet_command.plan_fleet if is_fleet else _plan_store)(args, costs, fleet, named)
+    if args.json:
+        print(json.dumps(found, indent=2))
+    elif "-" not in (args.csv, args.html):
+        print_text(fleet_command.as_text(found) if is_fleet else _as_text(found))
+    for path, _, render in outputs:
+        if path is not None:
+            write_output(path, render(found))
+    return 0
+
+
+def _plan_store(args: argparse.Namespace, costs: "Costs", fleet: "Fleet", named: dict[str, int]) -> "Figures":
+    from tierkv.planner import wording
+    from tierkv.planner.curve import Curve
+    from tierkv.planner.figures import figures
+    from tierkv.planner.replay import Sizes, replay
+    from tierkv.planner.search import Plan, Search
+
+    trace, curve = costs.trace, Curve(costs.trace)
+    search = Search(costs, curve, named, fleet.most_host)
     if args.target_hit:
         chosen_by, plan = "target_hit", search.for_target(args.target_hit)
     elif args.budget:
         chosen_by, plan = "budget", search.for_budget(args.budget)
     elif named:
-        chosen_by, plan = "given", Plan(Sizes(**named), replay(trace, setup, Sizes(**named)))
+        chosen_by, plan = "given", Plan(Sizes(**named), replay(trace, costs.setup, Sizes(**named)))
     else:
         chosen_by, plan = "knee", search.at_knee()
-    found = figures(costs, curve, plan, chosen_by)
-    found |= {
-        "warnings": [*model.warnings, *trace.warnings, *wording.warnings(found)],
-        "assumptions": wording.assumptions(found, costs),
-    }
-
-    if args.json:
-        print(json.dumps(found, indent=2))
-    elif "-" not in (args.csv, args.html):
-        print_text(_as_text(found))
-    for path, _, render in outputs:
-        if path is not None:
-            write_output(path, render(found))
-    return 0
+    found = figures(costs, curve, plan, chosen_by, fleet)
+    warnings = [*costs.setup.model.warnings, *trace.warnings, *wording.warnings(found)]
+    return found | {"warnings": warnings, "assumptions": wording.assumptions(found, costs)}
 
 
 def check_output(path: str, opening: str) -> None:
@@ -220,14 +263,9 @@ def write_output(path: str, text: str) -> None:
 def _as_text(found: "Figures") -> str:
     from tierkv.planner import wording
 
-    def wrapped(text: str, lead: str) -> str:
-        return textwrap.fill(
-            printable(text), _WIDTH, initial_indent=lead, subsequent_indent="  ", break_on_hyphens=False
-        )
-
     tables = [format_table(*section) for section in wording.sections(found).values() if section.rows]
     parts = [
-        "\n".join([*wording.answer(found), *(wrapped(line, "! ") for line in found["warnings"])]),
+        "\n".join([*map(wrapped, wording.answer(found)), *(wrapped(line, "! ") for line in found["warnings"])]),
         _chart(found) if found["chosen_by"] != "given" and found["unbounded_hit_ratio"] else None,
         tables[0],
         wrapped(wording.wear(found) or "", ""),

@@ -1,6 +1,7 @@
 """Tables and text for a terminal."""
 
 import sys
+import textwrap
 from collections.abc import Sequence
 
 
@@ -16,6 +17,10 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: 
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def wrapped(text: str, lead: str = "") -> str:
+    return textwrap.fill(printable(text), 116, initial_indent=lead, subsequent_indent="  ", break_on_hyphens=False)
 
 
 def print_text(text: str) -> None:

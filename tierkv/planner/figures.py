@@ -9,6 +9,7 @@ import numpy as np
 
 from tierkv.planner.costs import Costs, Seconds
 from tierkv.planner.curve import Curve
+from tierkv.planner.fleet import Fleet, Routed
 from tierkv.planner.search import Plan
 from tierkv.results import TIER_NAMES
 
@@ -21,7 +22,31 @@ def _percentiles(seconds: Seconds) -> dict[str, float]:
     return {f"p{rank}": float(np.percentile(seconds, rank)) for rank in (50, 90, 99)}
 
 
-def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str) -> Figures:
+def trace_figures(costs: Costs) -> Figures:
+    trace = costs.trace
+    sizes = {"block_tokens": trace.block_tokens, "distinct_blocks": len(trace.parents) - 1}
+    return {"name": trace.name, "requests": len(costs.tokens), "seconds": trace.seconds, **sizes}
+
+
+def _beside_an_engine(costs: Costs, plan: Plan, fleet: Fleet) -> Figures:
+    """What is left of the savings if one engine's own cache stands in front, and what that engine can take."""
+    own = Routed(costs.trace, costs.setup, fleet).engine_hits
+    hits = plan.outcome.hits.sum(axis=1, dtype=np.int64)
+    beyond = (hits - own).clip(0) / hits.clip(1)
+    seconds = (
+        costs.prefill(np.maximum(hits, own)) - costs.prefill(own) - beyond * costs.reload(plan.outcome.hits)
+    ).sum()
+    hours = float(seconds * costs.setup.model.ranks * costs.per_month / 3600)
+    return {
+        "cache_bytes": fleet.engine_cache,
+        "hit_ratio": float(own.sum() / costs.tokens.sum()),
+        "saved_dollars": hours * costs.prices["gpu"]["per_hour"],
+        "replicas_for_prefill": float(costs.prefill(costs.tokens).sum() / costs.seconds),
+        "most_host_bytes": fleet.most_host,
+    }
+
+
+def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, fleet: Fleet) -> Figures:
     trace, setup, (sizes, outcome) = costs.trace, costs.setup, plan
     total, by_tier = int(costs.tokens.sum()), outcome.hits.sum(axis=0, dtype=np.int64).tolist()
     cold, spared = costs.prefill(costs.tokens), costs.spared(outcome.hits)
@@ -71,14 +96,9 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str) -> Figures:
             "saved_dollars": appraisal.saved,
             "net_dollars": appraisal.saved - appraisal.cost,
         },
+        "engine": _beside_an_engine(costs, plan, fleet),
         "providers": {name: costs.bill(rules) for name, rules in costs.prices.providers.items()},
-        "trace": {
-            "name": trace.name,
-            "requests": len(costs.tokens),
-            "seconds": trace.seconds,
-            "block_tokens": trace.block_tokens,
-            "distinct_blocks": curve.distinct_blocks,
-        },
+        "trace": trace_figures(costs),
         "model": asdict(setup.model),
         "knee": point(curve.knee),
         "curve": [point(blocks) for blocks in curve.samples()],

@@ -4,7 +4,7 @@ import math
 from html import escape
 from pathlib import Path
 
-from tierkv.planner import wording
+from tierkv.planner import proposal, wording
 from tierkv.planner.figures import Figures
 from tierkv.planner.wording import Section, dollars, duration
 from tierkv.sizes import format_size
@@ -107,9 +107,7 @@ def as_html(found: Figures) -> str:
         _tag("p", f"tierkv plan for {found['trace']['name']}", "soft"),
         _tag("h1", headline),
         _tag("code", flags),
-        "<div class=cards>",
-        *(f"<div>{_tag('b', value)}{label}</div>" for label, value in cards.items()),
-        "</div>",
+        _cards(cards),
         *(_tag("p", line) for line in rest),
         *(_tag("p", line, "warning") for line in found["warnings"]),
         _tag("h2", "Hit ratio against capacity"),
@@ -123,6 +121,49 @@ def as_html(found: Figures) -> str:
         _tag("h2", "Money for a month"),
         _bars([(label, amount, dollars(amount), colour) for label, amount, colour in money]),
         _table(sections["providers"]),
+    ]
+    return _page(headline, body, found)
+
+
+def fleet_as_html(found: Figures) -> str:
+    (headline, *rest), plan = proposal.answer(found), found["plan"]
+    cards = {
+        "of input tokens hit": f"{plan['hit_ratio']:.1%}",
+        "of hardware a month": dollars(plan["per_month"]["hardware_dollars"]),
+        "saved a month, net": dollars(plan["per_month"]["net_dollars"]),
+        "median first token": duration(plan["first_token_seconds"]["p50"]),
+    }
+    colours = {"engine": "gpu", "host": "host", "disk": "disk", "shared": "knee"}
+    shares = [
+        (proposal.SOURCE_WORDS[name], share, colours[name]) for name, share in plan["hit_ratio_by_source"].items()
+    ]
+    shares.append(("recomputed", 1 - plan["hit_ratio"], "miss"))
+    body = [
+        _tag("p", f"tierkv plan for {found['trace']['name']}", "soft"),
+        _tag("h1", headline),
+        _cards(cards),
+        *(_tag("p", line) for line in rest),
+        *(_tag("p", line, "warning") for line in found["warnings"]),
+        _tag("h2", "The options"),
+        _table(proposal.comparison(found)),
+        _tag("p", proposal.COMPARISON_NOTE, "soft"),
+        _tag("h2", "Where input tokens come from"),
+        _bars([(label, share, f"{share:.1%}", colour) for label, share, colour in shares]),
+        _tag("h2", "Settings"),
+        _tag("p", proposal.command_note(found)),
+        _tag("pre", found["command"]),
+    ]
+    return _page(headline, body, found)
+
+
+def _cards(cards: dict[str, str]) -> str:
+    cells = (f"<div>{_tag('b', value)}{label}</div>" for label, value in cards.items())
+    return f"<div class=cards>{''.join(cells)}</div>"
+
+
+def _page(headline: str, body: list[str], found: Figures) -> str:
+    body = [
+        *body,
         _tag("h2", "Assumptions"),
         f"<ul class=soft>{''.join(_tag('li', line) for line in found['assumptions'])}</ul>",
     ]

@@ -20,12 +20,85 @@ def _columns(trace: Trace) -> tuple[NDArray[np.uint32], NDArray[np.uint32], NDAr
 def lru_hits(trace: Trace) -> Counts:
     """The blocks that hit in one LRU tier, for every capacity in blocks from zero to all of them."""
     by_distance = np.zeros(len(trace.parents), np.int64)
-    _stack_distances(*_columns(trace), np.asarray(trace.tokens) // trace.block_tokens, by_distance)
+    depths, no_hits = np.asarray(trace.tokens) // trace.block_tokens, np.zeros((len(trace.tips), 0), np.int64)
+    _stack_distances(*_columns(trace), depths, by_distance, np.zeros(0, np.int64), no_hits)
     return np.cumsum(by_distance)
 
 
+def request_hits(
+    trace: Trace, spaces: Counts, caches: Counts, capacities: list[int], most: _Column, step: int, at_points: bool
+) -> Counts:
+    """For each row and capacity, the blocks that hit in the LRU cache that `caches` gives that row.
+
+    Rows share blocks only within one of `spaces`, which lies in one cache. A hit is at `most` so many blocks, and a
+    multiple of `step`. With `at_points` it must end where an earlier prompt did, or where prompts parted.
+    """
+    (parents, tips, flags), depths = _columns(trace), np.asarray(trace.tokens) // trace.block_tokens
+    room = min(int(depths.sum(dtype=np.int64)), (int(spaces.max()) + 1) * len(parents)) + 1
+    own_parents, own_tips = np.zeros(room, np.uint32), np.zeros_like(tips)
+    own_parents = own_parents[
+        : _set_apart(parents, tips, np.argsort(spaces, kind="stable"), spaces, own_parents, own_tips)
+    ]
+    rows = np.argsort(caches, kind="stable")  # One cache's rows after another's, so that one stack serves for all.
+    columns, hits = (
+        (own_parents, own_tips[rows], flags[rows], depths[rows]),
+        np.zeros((len(rows), len(capacities)), np.int64),
+    )
+    _stack_distances(*columns, np.zeros(len(own_parents), np.int64), np.array(capacities, np.int64), hits)
+    hits[:] = np.minimum(hits, most[rows, None]) // step * step
+    if at_points:
+        _cut_to_points(*columns, most[rows].astype(np.int64), step, hits)
+    hits[rows] = hits.copy()
+    return hits
+
+
 @compiled
-def _stack_distances(parents: _Column, tips: _Column, flags: _Column, depths: _Column, by_distance: _Column) -> None:
+def _set_apart(
+    parents: _Column, tips: _Column, rows: _Column, spaces: _Column, own_parents: _Column, own_tips: _Column
+) -> int:
+    """Numbers the blocks anew for each space. `rows` has those of one space together. Returns the count."""
+    numbers, count, first, space = np.zeros(len(parents), np.int64), 1, 1, -1
+    for row in rows:
+        if spaces[row] != space:
+            space, first = spaces[row], count
+        block, child = tips[row], 0
+        while block and numbers[block] < first:
+            numbers[block] = count
+            own_parents[child], child, count, block = count if child else 0, count, count + 1, parents[block]
+        own_parents[child], own_tips[row] = numbers[block] if child else 0, numbers[tips[row]]
+    return count
+
+
+@compiled
+def _cut_to_points(
+    parents: _Column, tips: _Column, flags: _Column, depths: _Column, ends: _Column, step: int, hits: _Column
+) -> None:
+    is_seen, is_point = np.zeros(len(parents), np.bool_), np.zeros(len(parents), np.bool_)
+    chain, last_point = np.zeros(depths.max() + 1, np.int64), np.zeros(depths.max() + 1, np.int64)
+    for row in range(len(tips)):
+        block, known = tips[row], 0
+        for depth in range(np.int64(depths[row]), 0, -1):
+            chain[depth], block = block, parents[block]
+        for depth in range(1, depths[row] + 1):
+            last_point[depth] = depth if is_point[chain[depth]] else last_point[depth - 1]
+            known += is_seen[chain[depth]]
+            is_seen[chain[depth]] |= flags[row] & STORES > 0
+        for column in range(hits.shape[1]):
+            hits[row, column] = last_point[hits[row, column]]
+        if flags[row] & STORES:
+            is_point[chain[ends[row]]] = is_point[chain[known - known % step]] = True
+
+
+@compiled
+def _stack_distances(
+    parents: _Column,
+    tips: _Column,
+    flags: _Column,
+    depths: _Column,
+    by_distance: _Column,
+    capacities: _Column,
+    hits: _Column,
+) -> None:
     """Mattson's stack, counted by rows and not by blocks.
 
     The blocks whose last use is one row lie side by side in the stack, and later rows only ever take away their head.
@@ -53,6 +126,11 @@ def _stack_distances(parents: _Column, tips: _Column, flags: _Column, depths: _C
                 if owner and flag & LOADS:
                     by_distance[offset + depth] += 1
                 last_row[block], block, depth, run = row, parents[block], depth - 1, run + 1
+            if owner and flag & LOADS:
+                for column in range(len(capacities)):
+                    reach = min(depth + run, capacities[column] - offset)
+                    if reach > max(depth, hits[row - 1, column]):
+                        hits[row - 1, column] = reach
             if owner:
                 total -= run
                 while owner < len(tree):

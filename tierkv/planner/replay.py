@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from xxhash import xxh3_128_digest
 from tierkv.clock import Clock
 from tierkv.directory import matching
 from tierkv.directory.directory import Directory, Policy
+from tierkv.directory.history import Stage
 from tierkv.directory.loading import Loading
 from tierkv.directory.pages import PagePool, page_size
 from tierkv.directory.storing import Offer, Retention
@@ -62,6 +63,7 @@ class Setup:
     state_tokens: int | None = None
     retention: int | None = None
     admission: str = "all"
+    feeds_remote: bool = False
 
     def groups(self, block_tokens: int) -> list[tuple[Group, int]]:
         """Each group's reach and block, with the bytes of that block. The first is full attention, or the spine."""
@@ -92,20 +94,33 @@ class Setup:
     def record_bytes(self, nbytes: int) -> int:
         return max(1, round(nbytes / self.disk_ratio))
 
+    def _shares(self, trace: Trace) -> list[tuple[Group, int, float]]:
+        """As `groups`, with how many blocks of each there are to a block of the trace."""
+        size, shares = trace.block_tokens, []
+        points = trace.ends_per_block + (size / self.retention if self.retention else 0)
+        for group, nbytes in self.groups(size):
+            share = size / group.block_tokens
+            if self.retention is not None and group.reach:
+                share = min(share, points * -(-group.reach // group.block_tokens))
+            shares.append((group, nbytes, share))
+        return shares
+
     def block_bytes(self, trace: Trace) -> Sizes:
         """What a block of the trace takes in each tier, with its share of the windows and states."""
-        size = trace.block_tokens
-        points = trace.ends_per_block + (size / self.retention if self.retention else 0)
-
-        def share(group: Group) -> float:
-            everywhere = size / group.block_tokens
-            if self.retention is None or not group.reach:
-                return everywhere
-            return min(everywhere, points * -(-group.reach // group.block_tokens))
-
-        costs = self.pages(size).cost, self.record_bytes
-        memory, disk = (math.ceil(sum(cost(n) * share(group) for group, n in self.groups(size))) for cost in costs)
+        costs = self.pages(trace.block_tokens).cost, self.record_bytes
+        memory, disk = (math.ceil(sum(cost(n) * share for _, n, share in self._shares(trace))) for cost in costs)
         return Sizes(memory, memory, disk)
+
+    def resident_bytes(self, trace: Trace) -> float:
+        """The same in an engine's own cache, where each rank has its copy."""
+        model = self.model
+        return sum(
+            n * share * (model.snapshot_copies if g.reach else model.copies) for g, n, share in self._shares(trace)
+        )
+
+    def left_over(self, block_tokens: int) -> int:
+        """An engine computes a prompt's last token. That costs it a page, but not one of a trace's longer blocks."""
+        return int(block_tokens <= self.model.page_tokens)
 
 
 @dataclass(frozen=True)
@@ -153,7 +168,7 @@ def replay(trace: Trace, setup: Setup, sizes: Sizes, rows: int | None = None) ->
     page = setup.pages(trace.block_tokens).page_bytes
     if not sizes.disk and max(sizes) < page:
         return Outcome(hits, 0, len(trace.pins))
-    driver = _Driver(trace, setup, sizes)
+    driver = Driver(trace, setup, sizes)
     what = " + ".join(f"{name} {format_size(size)}" for name, size in sizes._asdict().items() if size)
     for row in shown(range(len(flags)), f"Replaying {what}"):
         if (by_tier := driver.play(row)) is not None:
@@ -161,7 +176,9 @@ def replay(trace: Trace, setup: Setup, sizes: Sizes, rows: int | None = None) ->
     return Outcome(hits, driver.written_bytes, driver.refused_pins, driver.stored_blocks)
 
 
-class _Driver:
+class Driver:
+    """One store."""
+
     def __init__(self, trace: Trace, setup: Setup, sizes: Sizes) -> None:
         self._trace, self._setup, self._clock = trace, setup, TraceClock()
         self._groups = [(g, Kind("", "", n, g.reach is None)) for g, n in setup.groups(trace.block_tokens)]
@@ -173,6 +190,7 @@ class _Driver:
             retention=Retention(setup.retention, keep_rest=False),
             max_idle=setup.max_idle,
             admission=setup.admission,
+            feeds_remote=setup.feeds_remote,
             eviction="lru" if is_optimal else setup.policy,
         )
         capacities = Capacities(pages.page_bytes, sizes.gpu, sizes.host, transit, sizes.disk)
@@ -187,30 +205,45 @@ class _Driver:
         self._swept_at = 0.0
         self.written_bytes = self.refused_pins = self.stored_blocks = 0
 
-    def play(self, row: int) -> list[int] | None:
-        """Returns the tokens from each tier, if the row loads."""
+    def play(self, row: int, have: int | None = None, space: int = 0) -> list[int] | None:
+        """Returns the tokens that each tier has, if the row loads. Rows of different `space` share no block.
+
+        With `have`, the tokens in an engine's own cache, it goes as vLLM does: it loads only if it has less, and stores
+        the prompt before it knows the answer.
+        """
         trace, flags, by_tier = self._trace, self._trace.flags[row], None
         self._advance(trace.times[row])
-        prefix = self._prefix(row)
+        prefix = self._prefix(row, space)
+        longest = None if have is None else prefix.tokens - self._setup.left_over(trace.block_tokens)
         with contextlib.nullcontext() if self._uses is None else self._foreseeing(prefix):
             if flags & LOADS:
-                by_tier = self._load(prefix)
+                by_tier = self._load(prefix, longest, have)
             hit = sum(by_tier or ())
             if flags & STORES and not (flags & ONLY_IF_MISSED and hit == prefix.whole_tokens):
-                # An engine has not computed the windows and states that lie within its hit.
-                numbers = [range(hit // chain.group.block_tokens, len(chain.keys)) for chain in prefix.chains]
-                prompt, output = (
-                    None if n == UNKNOWN else n for n in (trace.prompt_tokens[row], trace.output_tokens[row])
-                )
-                ending, admission = trace.endings[row] or None, "all" if row in trace.pins else None
-                low = bool(flags & LOW)
-                self._put(Offer(prefix, numbers, low, prompt, output_tokens=output, ending=ending, admission=admission))
+                offer = self._offer(row, prefix, max(hit, have or 0))
+                if longest is not None and flags & LOADS:
+                    self._put(replace(offer, prompt_tokens=longest, output_tokens=None, ending=None))
+                    offer = replace(offer, numbers=[()] * len(prefix.chains), prompt_tokens=longest, stage=Stage.FINISH)
+                    offer = replace(offer, output_tokens=offer.output_tokens or 0)
+                self._put(offer)
         if call := trace.pins.get(row):
             try:
                 self._pin(call, prefix)
             except PinError:
                 self.refused_pins += call.op == "pin"
         return by_tier
+
+    def _offer(self, row: int, prefix: Prefix, hit: int) -> Offer:
+        """An engine has not computed the windows and states that lie within its hit."""
+        trace = self._trace
+        numbers = [range(0 if c.kind.chained else hit // c.group.block_tokens, len(c.keys)) for c in prefix.chains]
+        prompt, output = (None if n == UNKNOWN else n for n in (trace.prompt_tokens[row], trace.output_tokens[row]))
+        low, ending, admission = (
+            bool(trace.flags[row] & LOW),
+            trace.endings[row] or None,
+            "all" if row in trace.pins else None,
+        )
+        return Offer(prefix, numbers, low, prompt, output_tokens=output, ending=ending, admission=admission)
 
     def _advance(self, seconds: float) -> None:
         self._clock.seconds = seconds
@@ -219,9 +252,9 @@ class _Driver:
             self._swept_at = seconds
             self._directory.delete_idle()
 
-    def _prefix(self, row: int) -> Prefix:
+    def _prefix(self, row: int, space: int) -> Prefix:
         names, chains = [block.to_bytes(4) for block in self._trace.chain(row)], []
-        for seed, (group, kind) in enumerate(self._groups):
+        for seed, (group, kind) in enumerate(self._groups, space * len(self._groups)):
             every = group.block_tokens // self._trace.block_tokens
             chains.append(Chain(group, kind, [xxh3_128_digest(name, seed) for name in names[every - 1 :: every]]))
         return Prefix(tuple(chains), chains[0], self._step, self._trace.tokens[row])
@@ -262,12 +295,13 @@ class _Driver:
             moved = True
         return moved
 
-    def _load(self, prefix: Prefix) -> list[int]:
-        tokens = matching.match(prefix, self._directory.index.stored)
+    def _load(self, prefix: Prefix, longest: int | None, have: int | None) -> list[int]:
+        tokens = matching.match(prefix, self._directory.index.stored, longest and max(longest, 0))
         origins = matching.origins(self._placement, prefix, tokens)
-        self._raise(loading := self._directory.begin_load(prefix, tokens))
-        loading.close()
-        self._spill()
+        if have is None or tokens > have:
+            self._raise(loading := self._directory.begin_load(prefix, tokens, have=have or 0))
+            loading.close()
+            self._spill()
         return [origins.count(rank) * prefix.step for rank in range(len(TIER_NAMES))]
 
     def _raise(self, loading: Loading) -> None:

@@ -34,8 +34,8 @@ def _rounded_up(nbytes: int) -> int:
 class Search:
     """Tiers in `fixed` keep their size. No other is used if it is slower than recomputing, or cannot keep up."""
 
-    def __init__(self, costs: Costs, curve: Curve, fixed: Mapping[str, int]) -> None:
-        self._costs, self._curve, self._fixed = costs, curve, fixed
+    def __init__(self, costs: Costs, curve: Curve, fixed: Mapping[str, int], most_host: int) -> None:
+        self._costs, self._curve, self._fixed, self._most_host = costs, curve, fixed, most_host
         trace = costs.trace
         self._block_bytes = costs.setup.block_bytes(trace)
         stored = np.asarray(trace.tokens)[np.asarray(trace.flags) & STORES > 0] // trace.block_tokens
@@ -61,6 +61,7 @@ class Search:
         for name, each, pays in zip(TIER_NAMES, self._block_bytes, self._pays, strict=True):
             shares = (0,) if not pays else (1, 0) if name == "disk" else _SHARES
             own = sorted({_rounded_up(int(blocks * share) * each) for share in shares})
+            own = [size for size in own if name != "host" or size <= self._most_host]
             choices.append([self._fixed[name]] if name in self._fixed else own)
         for sizes in itertools.starmap(Sizes, itertools.product(*choices)):
             if any(size >= blocks * each for size, each in zip(sizes, self._block_bytes, strict=True)):
@@ -93,8 +94,8 @@ class Search:
             cost, sizes = self._cheapest(blocks)
             if cost == math.inf:
                 raise ConfigError(
-                    f"No mix hits {ratio:.1%}: the tiers that you did not size are slower than recomputing, or cannot "
-                    "keep up. Leave another tier unnamed."
+                    f"No mix hits {ratio:.1%}: the tiers that you did not size are slower than recomputing, cannot "
+                    "keep up, or would not fit in a machine (--max-host). Leave another tier unnamed."
                 )
             if any(plan.sizes == sizes for plan in plans):
                 break

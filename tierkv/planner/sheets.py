@@ -14,6 +14,11 @@ _MAY_BE_ZERO = {
     "latency_ms",
     "per_hour",
     "per_gb",
+    "per_gbit",
+    "per_gb_month",
+    "per_million_writes",
+    "per_million_reads",
+    "drives",
     "input",
     "output",
     "read",
@@ -32,6 +37,7 @@ class Sheet:
     about: str
     tables: Mapping[str, Table]
     providers: Mapping[str, Table]
+    drives: Mapping[str, Table]
 
     def __getitem__(self, table: str) -> Table:
         return self.tables[table]
@@ -45,20 +51,22 @@ def profile_path() -> Path:
 def load_sheet(kind: str, path: str | Path | None = None) -> Sheet:
     """`kind` is "hardware" or "prices"."""
     tables = _read(Path(__file__).with_name(f"{kind}.toml"))
-    about, providers = f"{tables.pop('name')} ({tables.pop('date')})", tables.pop("providers", {})
+    about = f"{tables.pop('name')} ({tables.pop('date')})"
+    lists = {name: tables.pop(name, {}) for name in ("providers", "drives")}
     if path is not None:
         given = _read(Path(path).expanduser())
         about = f"{given.pop('name', 'your own')} ({path}, {given.pop('date', 'undated')})"
-        if providers and isinstance(given.get("providers"), dict):
-            known, providers = next(iter(providers.values())), given.pop("providers")
-            for name, table in providers.items():
-                if missing := known.keys() - _checked(path, f"providers.{name}", table, known).keys():
-                    raise ConfigError(f"{path}: [providers.{name}] lacks {', '.join(sorted(missing))}.")
+        for key, usual in lists.items():
+            if usual and isinstance(given.get(key), dict):
+                known, lists[key] = next(iter(usual.values())), given.pop(key)
+                for name, table in lists[key].items():
+                    if missing := known.keys() - _checked(path, f"{key}.{name}", table, known).keys():
+                        raise ConfigError(f"{path}: [{key}.{name}] lacks {', '.join(sorted(missing))}.")
         for name, table in given.items():
             if name not in tables:
                 raise ConfigError(f"{path}: there is no [{name}] in {kind}. The tables are: {', '.join(tables)}.")
             tables[name] |= _checked(path, name, table, tables[name])
-    return Sheet(about, tables, providers)
+    return Sheet(about, tables, **lists)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -26,14 +26,14 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.3g} ms"
 
 
-def _flag_size(nbytes: int) -> str:
+def flag_size(nbytes: int) -> str:
     units = (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"), (1, "")
     return next(f"{nbytes // unit}{name}" for unit, name in units if not nbytes % unit)
 
 
 def answer(found: Figures) -> list[str]:
     """What to buy, and what it saves."""
-    month, first = found["per_month"], found["first_token_seconds"]
+    month, first, engine = found["per_month"], found["first_token_seconds"], found["engine"]
     sizes = {name: tier["capacity_bytes"] for name, tier in found["tiers"].items() if tier["capacity_bytes"]}
     ceiling = f"A cache with no bound would hit {found['unbounded_hit_ratio']:.1%}."
     if not sizes:
@@ -45,7 +45,7 @@ def answer(found: Figures) -> list[str]:
         "target_hit": "Cheapest mix for the target",
         "budget": "Most hits for the budget",
     }[found["chosen_by"]]
-    flags = " ".join(f"--{name} {_flag_size(size)}" for name, size in sizes.items())
+    flags = " ".join(f"--{name} {flag_size(size)}" for name, size in sizes.items())
     mix = " + ".join(f"{format_size(size)} of {TIER_WORDS[name]}" for name, size in sizes.items())
     policy, saved, net = found["policy"].replace("lru", "LRU"), month["saved_dollars"], month["net_dollars"]
     return [
@@ -54,6 +54,9 @@ def answer(found: Figures) -> list[str]:
         f"It costs {dollars(month['hardware_dollars'])} a month and {'saves' if saved >= 0 else 'wastes'} "
         f"{dollars(abs(saved))} of GPU time ({abs(month['saved_gpu_hours']):,.0f} hours): "
         f"a net {'gain' if net >= 0 else 'loss'} of {dollars(abs(net))}.",
+        f"That is against no cache. An engine's own, of {format_size(engine['cache_bytes'])}, hits "
+        f"{engine['hit_ratio']:.1%}, and beyond it the plan saves {dollars(engine['saved_dollars'])}. To size a "
+        "purchase, give --machines.",
         f"The median time to first token goes from {duration(first['uncached']['p50'])} to "
         f"{duration(first['cached']['p50'])}.",
     ]
@@ -73,9 +76,26 @@ def warnings(found: Figures) -> list[str]:
         said.append(f"Reloading is slower than recomputing for {slower:,} of {trace['requests']:,} requests.")
     if refused := found["refused_pins"]:
         said.append(f"Pins refused: {refused:,}. Their prefixes were not stored, or pins may hold only half a tier.")
-    if trace["seconds"] < _SHORT_TRACE_SECONDS:
-        said.append(f"The trace lasts only {duration(trace['seconds'])}, so figures for a day or a month are rough.")
-    return said
+    engine, model = found["engine"], found["model"]
+    if found["tiers"]["host"]["capacity_bytes"] > engine["most_host_bytes"]:
+        said.append(f"A machine has only {format_size(engine['most_host_bytes'])} of RAM for a cache (--max-host).")
+    if not engine["cache_bytes"] and model["weight_bytes"]:
+        said.append(
+            f"The weights take about {format_size(model['weight_bytes'])}, and do not fit on the GPUs. Times to first "
+            "token are too long until you raise --ranks or --gpu-memory."
+        )
+    elif engine["replicas_for_prefill"] > 1:
+        said.append(
+            f"With no cache, prefill alone keeps {engine['replicas_for_prefill']:,.1f} replicas busy, and this plan "
+            "gives them all one store. If they are on several machines, give --machines."
+        )
+    return said + short_trace(found)
+
+
+def short_trace(found: Figures) -> list[str]:
+    seconds = found["trace"]["seconds"]
+    said = f"The trace lasts only {duration(seconds)}, so figures for a day or a month are rough."
+    return [said] if seconds < _SHORT_TRACE_SECONDS else []
 
 
 def sections(found: Figures) -> dict[str, Section]:
@@ -120,8 +140,8 @@ def wear(found: Figures) -> str | None:
     )
 
 
-def assumptions(found: Figures, costs: Costs) -> list[str]:
-    trace, setup, model, prices = found["trace"], costs.setup, costs.setup.model, costs.prices
+def traffic_and_model(found: Figures, costs: Costs) -> list[str]:
+    trace, setup, model = found["trace"], costs.setup, costs.setup.model
     kv = [f"{format_size(model.full_bytes)} a token"] if model.full_bytes else []
     if model.window_bytes:
         kv.append(f"{format_size(model.window_bytes)} a token in windows of {model.window:,}")
@@ -129,7 +149,6 @@ def assumptions(found: Figures, costs: Costs) -> list[str]:
         kv.append(f"{format_size(model.state_bytes)} of state at multiples of {model.page_tokens:,} tokens")
     kept = "everywhere" if setup.retention is None else "where prompts end or part, as vLLM keeps them"
     kept += f", and every {setup.retention:,} tokens" if setup.retention else ""
-    speeds = ", ".join(f"{name} {speed / 1e9:,g}" for name, speed in zip(TIER_WORDS, costs.read_speeds, strict=True))
     return [
         f"Traffic: {trace['name']}, {trace['requests']:,} requests and {found['input_tokens']:,} input tokens in "
         f"{duration(trace['seconds'])}, in blocks of {trace['block_tokens']:,}. The cache starts empty, and a month is "
@@ -142,6 +161,14 @@ def assumptions(found: Figures, costs: Costs) -> list[str]:
         *[f"Windows and states are stored {kept} (--retention)."] * bool(model.window_bytes or model.state_bytes),
         f"Prefill: {1 / costs.mean_token_seconds:,.0f} tokens a second on these prompts (--prefill-speed). No request "
         "queues, and the GPU waits for each reload.",
+    ]
+
+
+def assumptions(found: Figures, costs: Costs) -> list[str]:
+    setup, prices = costs.setup, costs.prices
+    speeds = ", ".join(f"{name} {speed / 1e9:,g}" for name, speed in zip(TIER_WORDS, costs.read_speeds, strict=True))
+    return [
+        *traffic_and_model(found, costs),
         f"Hardware: {costs.hardware.about}. Reloads in GB/s: {speeds} (--profile).",
         f"A byte of disk holds {setup.disk_ratio:.3g} of KV, after compression and the files' own room (--disk-ratio).",
         f"Prices: {prices.about}. A GPU is {dollars(prices['gpu']['per_hour'])} an hour, and a GB is "
