@@ -8,6 +8,7 @@ from tests.planner.traces import BLOCK, reference_hits, sessions, trace_of
 from tests.support.audit import let_moves_end
 from tests.support.kv import LAYOUT, WINDOWED, kv_for
 from tierkv import Attention, Layout, PinError, Priority, Recurrent, Sliding, Until
+from tierkv.core.disk_drives import Drives
 from tierkv.planner.curve import Curve
 from tierkv.planner.model import Model
 from tierkv.planner.reading import read_trace
@@ -131,7 +132,7 @@ def exercise(store, clock, chains):
     ],
 )
 def test_the_replay_of_a_live_stores_recording_hits_as_it_did(
-    late, clock, tmp_path, layout, policy, gpu, host, disk, slack
+    late, clock, tmp_path, monkeypatch, layout, policy, gpu, host, disk, slack
 ):
     sizes = Sizes(gpu * layout.block_bytes, host * layout.block_bytes)
     folder, recording = tmp_path / "cache" if disk else None, tmp_path / "trace.jsonl"
@@ -139,6 +140,7 @@ def test_the_replay_of_a_live_stores_recording_hits_as_it_did(
     if disk:
         # No folder is as small as these blocks need, so the cap is lowered inside, to a count of equal records.
         tier, spilling = (directory := store._core.directory).tiers.disk, directory.spilling
+        monkeypatch.setattr(Drives, "room", disk * layout.block_bytes)
         tier.capacity, admit = disk * layout.block_bytes, spilling.admit_write
         spilling.admit_write = lambda move, size: admit(move, layout.block_bytes)
         sizes = sizes._replace(disk=tier.capacity)
