@@ -44,7 +44,9 @@ def test_a_session_has_its_own_block_size_seconds_and_endings(read, indent):
     assert (list(trace.endings), list(trace.output_tokens), trace.warnings) == ([1, 0, 2, 1], [9] * 4, [])
 
 
-@pytest.mark.parametrize("inner", [(0, 15), (10, 25)], ids=["from the sub-agent's start", "from the session's"])
+@pytest.mark.parametrize(
+    "inner", [(0, 15), (10, 25), ("0", "15.0")], ids=["from the sub-agent's start", "from the session's", "as text"]
+)
 def test_a_sub_agents_requests_come_among_its_parents(read, inner):
     agent = {"t": 10, "type": "subagent", "requests": [call(seconds, 1) for seconds in inner]}
     trace = read(json.dumps(session(call(0, 2), agent, call(20, 3))))
@@ -109,7 +111,7 @@ LOGS = {
         "start_time": f"{DAY}0{n}.000000".replace("T", " "),
         "provided_model_name": str(n // 2),
         "input": json.dumps(CHAT),
-        "usage_details": {"input": 10, "output": 7},
+        "usage_details": {"input": 2, "input_cached_tokens": 8, "output": 7},
     },
 }
 
@@ -135,7 +137,7 @@ def test_each_answer_of_sharegpt_is_a_request_and_conversations_overlap(read):
 
 
 def test_a_turn_of_aiperf_follows_the_earlier_turns_and_their_answers(read):
-    turns = [{"text": "One", "output_length": 5, "timestamp": 1000}, {"texts": ["Two", "Three"], "delay": 2500}]
+    turns = [{"text": "One", "output_length": 5.0, "timestamp": 1000}, {"texts": ["Two", "Three"], "delay": 2500}]
     trace = read(lines({"session_id": "a", "turns": turns}, {"text_input": "One", "timestamp": 2000}))
     assert (list(trace.times), list(trace.tokens), trace.warnings) == ([0, 1, 2.5], [2, 1, 2 + 6 + 4], [])
 
@@ -154,6 +156,8 @@ def test_aiperfs_lines_and_payloads_of_one_session_follow_each_other(read):
         ([{"time": 0, "messages": CHAT, "usage": {"prompt_tokens": 900}}], "had 900 tokens, but their text makes 10"),
         ([{"time": 0, "prompt": "a... (litellm_truncated skipped 9 chars) ...z"}], "cut short or redacted"),
         ([{"timestamp": n / 2, "tokens": [1]} for n in range(300)], "give --time-unit s"),
+        ([{"turns": [{"text": "a", "timestamp": 0}, {"text": "b", "delay": 1}]}], "count as empty"),
+        ([LOGS["Langfuse"](0) | {"input": '[{"role": "us', "usage": None}], "damaged or cut short"),
         ([{"tokens": [1]}], "has no times"),
     ],
 )
@@ -167,6 +171,8 @@ def test_what_could_make_a_plan_wrong_is_a_warning(read, rows, warning):
         ({"conversations": [{"from": "human"}]}, 'line 1: turn 1 must have "from" and "value"'),
         ({"turns": [{"image": "a.png"}]}, 'line 1: a turn must have "text"'),
         ({"turns": [{"text": "a"}, {"text": "b", "delay": "soon"}]}, 'line 1, turn 2: "delay" must be'),
+        ({"startTime": 46046.39, "prompt": "a"}, "as if a spreadsheet"),
+        (LOGS["LiteLLM"](0) | {"call_type": "aembedding"}, "no requests with tokens. 1 records are left out"),
         (session(call(0, 1), 7), "line 1: request 2: 7 is not a request"),
         (session({"t": 0, "in": 5}), 'line 1, request 1: there is no "hash_ids"'),
         ({"startTime": 1.8e9, "messages": "{}", "proxy_server_request": "{}"}, 'line 1: there is no "hash_ids"'),

@@ -28,7 +28,7 @@ def gpu_memory(args: argparse.Namespace, prices: "Sheet") -> float:
 
 
 def gpus(args: argparse.Namespace, hardware: "Sheet") -> int:
-    return int(args.gpus or max(hardware["machine"]["gpus"], args.ranks or 1))
+    return int(args.gpus or hardware["machine"]["gpus"])
 
 
 def describe_fleet(args: argparse.Namespace, model: "Model", hardware: "Sheet", prices: "Sheet") -> "Fleet":

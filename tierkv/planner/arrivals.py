@@ -1,7 +1,5 @@
-"""When each request of a trace came, and the numbers in a file as people write them."""
+"""When each request of a trace came."""
 
-import math
-import re
 from collections.abc import Hashable
 from datetime import UTC, datetime
 
@@ -9,24 +7,12 @@ from tierkv.errors import InputError
 from tierkv.planner.trace import Trace
 from tierkv.traces.dialects import IN_SECONDS, SESSION, Fields
 from tierkv.traces.prompt import show
-from tierkv.traces.records import STARTS, TIMES
+from tierkv.traces.records import STARTS, TIMES, number_in
 
 UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _PAUSE_SECONDS = 30
 _UNLIKELY_RATE = 200
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+")
-
-
-def number_in(value: object) -> float | None:
-    if isinstance(value, str):
-        value = re.sub(r"\D", "", value) if _GROUPED.fullmatch(value.strip()) else value.replace(",", ".")
-    elif type(value) not in (int, float):
-        return None
-    try:
-        number = float(value)  # type: ignore[arg-type]
-    except (ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
+_SPREADSHEET_DAYS = 40_000  # It counts them from 1900.
 
 
 class Arrivals:
@@ -71,6 +57,10 @@ class Arrivals:
         if not self._per_second:
             since_1970 = (unit for unit in UNITS.values() if 1e9 <= number / unit < 1e10)
             self._per_second = next(since_1970, 0)
+            if not self._per_second and key in STARTS and number > _SPREADSHEET_DAYS:
+                raise InputError(
+                    f'"{key}" is {show(value)}, as if a spreadsheet had saved it. Give dates, or --time-unit.'
+                )
             if not self._per_second:
                 self._guessed = key == "timestamp" and IN_SECONDS not in fields
                 self._per_second, unit = (1e3, "milliseconds") if self._guessed else (1, "seconds")

@@ -115,7 +115,8 @@ def figures(
 
 
 def _assumptions(found: Figures, costs: Costs, fleet: Fleet) -> list[str]:
-    prices = costs.prices
+    prices, model = costs.prices, costs.setup.model
+    weights = f", beside about {format_size(model.weight_bytes)} of weights" * bool(model.weight_bytes)
     rule = "in turn" if fleet.routing == "round-robin" else "to the longest match, unless it is overloaded"
     shared = {
         "valkey": "The shared tier is Valkey, which drops the least recently used.",
@@ -123,10 +124,11 @@ def _assumptions(found: Figures, costs: Costs, fleet: Fleet) -> list[str]:
     }
     return [
         *traffic_and_model(found, costs),
-        f"Fleet: {fleet.machines:,} machines (--machines) with {fleet.replicas} replicas each (--gpus, --ranks), and "
-        f"{fleet.traffic:g} times the trace's traffic (--traffic), in copies that share nothing. Requests go {rule} "
-        f"(--routing). Without tierkv, prefill takes {found['fleet']['prefill_load_without_tierkv']:.0%} of the GPUs.",
-        f"Each replica has an LRU cache of {format_size(fleet.engine_cache)} on its GPUs (--gpu-memory, "
+        f"Fleet: {fleet.machines:,} machines (--machines) with {fleet.replicas} x {model.ranks} GPUs (--gpus, "
+        f"--ranks), and {fleet.traffic:g} times the trace's traffic (--traffic), in copies that share nothing. "
+        f"Requests go {rule} (--routing). Without tierkv, prefill takes "
+        f"{found['fleet']['prefill_load_without_tierkv']:.0%} of the GPUs.",
+        f"Each replica has an LRU cache of {format_size(fleet.engine_cache)} on its GPUs{weights} (--gpu-memory, "
         "--engine-cache). Only hits beyond those count as savings, and only if the freed GPU time is put to use.",
         f"A machine takes at most {format_size(fleet.most_host)} of RAM for the cache (--max-host), "
         f"{fleet.most_drives} drives (--max-drives) and {fleet.most_network:g} Gb/s (--max-network). Drives and links "

@@ -9,7 +9,7 @@ import numpy as np
 from tierkv.errors import ConfigError
 from tierkv.planner.costs import DAY, GB, Costs, Seconds
 from tierkv.planner.fleet import Fleet, Routed
-from tierkv.planner.passes import Counts
+from tierkv.planner.passes import Counts, lifetime_hits
 from tierkv.planner.replay import Sizes
 from tierkv.planner.trace import STORES
 from tierkv.sizes import GIB, MAX_BYTES, format_size
@@ -88,6 +88,8 @@ class Market:
         self._disks = routed.local_hits("disk", sorted({0, *(option.disk for option in self._drives)}))
         self._shared = routed.shared_hits(sorted({0, *self._shared_choices(), _UNBOUNDED}), fleet.traffic)
         self.ceiling = float(self._shared[_UNBOUNDED].sum() / costs.tokens.sum())
+        if fleet.shared == "s3":
+            self._shared[_UNBOUNDED] = np.minimum(self._shared[_UNBOUNDED], lifetime_hits(trace, DAY, 0))
 
     def _drive_choices(self) -> Iterator[Option]:
         wanted, most = self._fixed.get("disk"), self._fleet.most_drives

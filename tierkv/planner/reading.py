@@ -11,22 +11,22 @@ from pathlib import Path
 
 from tierkv.errors import InputError
 from tierkv.keys import MAX_TOKENS
-from tierkv.planner.arrivals import Arrivals, number_in
+from tierkv.planner.arrivals import Arrivals
 from tierkv.planner.progress import shown
 from tierkv.planner.trace import LOADS, LOW, ONLY_IF_MISSED, REQUEST, STORES, UNKNOWN, PinCall, Trace
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB
 from tierkv.traces.blocks import to_blocks
-from tierkv.traces.dialects import ANSWER, ENDING, OWN_IDS, SKIPPED, Fields, requests_of
+from tierkv.traces.dialects import ANSWER, DOUBT, ENDING, OWN_IDS, SKIPPED, Fields, requests_of
 from tierkv.traces.files import name_of, open_lines
 from tierkv.traces.prompt import SCOPE, parse_prompt, show
-from tierkv.traces.records import BLOCK_SIZES, HASHES, TEXTS, TOKENS, is_length, records
+from tierkv.traces.records import BLOCK_SIZES, HASHES, TEXTS, TOKENS, is_length, number_in, records
 from tierkv.traces.tokens import Tokenize
 
 MAX_TRACE_BYTES = 1024 * GIB
 _HASHED_BLOCK_TOKENS, _BLOCK_TOKENS = 512, 64
 _INPUTS = ("input_length", "input_tokens", "in")
-_OUTPUTS = ("output_length", "output_tokens", "completion_tokens", "out")
+_OUTPUTS = ("output_length", "output_tokens", "completion_tokens")
 _COLUMNS = (*HASHES, *TOKENS, *TEXTS, "text_input", "proxy_server_request")
 _OPS = {"request": REQUEST, "load": LOADS, "put": STORES, "pin": 0, "extend_pin": 0, "unpin": 0}
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
@@ -59,7 +59,8 @@ def read_trace(
         for row, flags in enumerate(trace.flags):
             trace.flags[row] |= flags and LOADS
     if not trace.tips or not trace.of_requests(trace.tokens).any():
-        raise InputError(f"{trace.name} holds no requests with tokens. Give JSON Lines or CSV, one request a line.")
+        advice = " ".join(reader.left_out()) or "Give JSON Lines or CSV, one request a line."
+        raise InputError(f"{trace.name} holds no requests with tokens. {advice}")
     reader.close()
     arrivals.close()
     trace.close(sort=arrivals.interleaved or len(files) > 1)
@@ -95,7 +96,8 @@ class _Reader:
         self._before: dict[Hashable, Hashable] = {}  # The id that each stored id of a batch follows.
         self._is_sized = bool(trace.block_tokens)
         self._skipped, self._sessions = Counter[str](), set[object]()
-        self._cut_short = self._counted = self._logged = 0
+        self._doubts, self._models = Counter[str](), set[str]()
+        self._counted = self._logged = 0
 
     def add(self, fields: Fields, origin: str) -> None:
         if SKIPPED in fields:
@@ -111,7 +113,7 @@ class _Reader:
         if ids and fields.get("batch") is True:
             ids = self._with_head(ids, is_stored=bool(flags & STORES))
             tokens = len(ids) * self.trace.block_tokens
-        output = _count(fields, *_OUTPUTS)
+        output = _count(fields, *_OUTPUTS, *["out"] * ("in" in fields))
         if isinstance(fields.get(ANSWER), str):
             output = len(self._tokenizer()(parse_prompt(fields[ANSWER], origin)))
         self.trace.add(
@@ -126,21 +128,22 @@ class _Reader:
             pin=_pin(fields, op, scope, ids),
         )
 
+    def left_out(self) -> list[str]:
+        return [f"{count:,} records are left out, as they {why}." for why, count in self._skipped.items()]
+
     def close(self) -> None:
         """Says what was left out, and where the file is at odds with itself."""
         trace = self.trace
-        trace.notes += (f"{count:,} records are left out, as they {why}." for why, count in self._skipped.items())
+        trace.notes += self.left_out()
+        trace.warnings += (f"{count:,} requests {why}." for why, count in self._doubts.items())
+        if len(self._models) > 1:
+            trace.notes.append(f"The trace names {len(self._models):,} models, and all count as the one planned.")
         if len(self._sessions) > 1:
             trace.notes.append("Block ids hold only within a session, so no two sessions share even a system prompt.")
         if not self._is_sized:
             trace.warnings.append(
                 f"The trace gives neither the size of a block nor any prompt's length, so each id is taken for "
                 f"{trace.block_tokens:,} tokens. All figures scale with that (--block-tokens)."
-            )
-        if self._cut_short:
-            trace.warnings.append(
-                f"The logger cut short or redacted the text of {self._cut_short:,} requests, so their lengths and what "
-                "they share are wrong. Log whole prompts."
             )
         if self._logged and not 1 / _TOLERANCE < self._counted / self._logged < _TOLERANCE:
             trace.warnings.append(
@@ -170,6 +173,8 @@ class _Reader:
 
     def _blocks(self, fields: Fields, origin: str) -> tuple[Sequence[Hashable], int, str]:
         scope = repr([fields.get(key, "") for key in SCOPE])
+        if "model" in fields:
+            self._models.add(str(fields["model"]))
         if OWN_IDS in fields:
             self._sessions.add(fields[OWN_IDS])
             scope += str(len(self._sessions))
@@ -198,7 +203,10 @@ class _Reader:
             tokens = _list(fields, "prompt", {int})
         elif any(key in fields for key in TEXTS):
             tokens = self._tokenizer()(parsed := parse_prompt(fields, origin))
-            self._cut_short += any(mark in part.text for part in parsed.parts for mark in _CUT_SHORT)
+            if any(mark in part.text for part in parsed.parts for mark in _CUT_SHORT):
+                self._doubts["were cut short or redacted by the logger, and so seem shorter than they were"] += 1
+            elif DOUBT in fields:
+                self._doubts[fields[DOUBT]] += 1
         else:
             raise InputError(f'there is no "hash_ids", "messages", "prompt" or list of "tokens" in {show(fields)}.')
         if len(tokens) > MAX_TOKENS:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tierkv.errors import InputError
 from tierkv.traces.prompt import ENVELOPES, SCOPE, is_message, show
-from tierkv.traces.records import BLOCK_SIZES, HASHES, STARTS, TOKENS, WRAPPERS, field_name
+from tierkv.traces.records import BLOCK_SIZES, HASHES, STARTS, TOKENS, WRAPPERS, field_name, number_in
 
 Fields = dict[str, Any]
 Requests = Iterator[tuple[str, Fields]]
@@ -17,6 +17,7 @@ OWN_IDS = " own ids"  # The same, if its block ids mean nothing outside it.
 IN_SECONDS = " in seconds"
 ANSWER = " answer"  # Its text, where the file does not count its tokens.
 ENDING = " ending"
+DOUBT = " doubt"  # Why its text is not what the model read.
 SKIPPED = " skipped"  # Why no model saw this record.
 
 _BAILIAN_BLOCK_TOKENS = 16
@@ -100,6 +101,9 @@ def _unwrap(fields: Fields) -> None:
         fields |= {key: holder[key] for key in ("finish_reason", "stop_reason") if key in holder}
     for usage in (*map(fields.get, ("usage_details", "usagedetails", "usage")), response.get("usage")):
         counts = _named(_decoded(usage))
+        if "input" in counts:  # Langfuse counts the cached tokens apart.
+            parts = (key for key in counts if key == "input" or key.startswith(("input_cache", "cache_")))
+            counts["input"] = sum(number_in(counts[key]) or 0 for key in parts)
         fields |= {name: counts[key] for name, keys in _USAGE.items() for key in keys if key in counts}
 
 
@@ -125,6 +129,8 @@ def _read_observation(fields: Fields) -> None:
             fields |= _flat(given)
         elif isinstance(given, list):
             fields["input"] = given
+        elif isinstance(given, str) and given.lstrip().startswith(('[{"', '{"')):
+            fields[DOUBT] = "have JSON that is damaged or cut short, and is read as plain text"
 
 
 def _session(fields: Fields, key: str, origin: str) -> Requests:
@@ -147,11 +153,11 @@ def _items(items: list[Any], shared: Fields, origin: str, start: float) -> Reque
             fields = _flat(item)
         except InputError as error:
             raise InputError(f"request {number}: {error}") from None
-        if is_timed := type(fields.get("t")) in (int, float) and abs(fields["t"]) < 1e19:
-            shift = (start if fields["t"] < start else 0) if shift is None else shift
-            fields["t"] += shift
+        if (seconds := number_in(fields.get("t"))) is not None:
+            shift = (start if seconds < start else 0) if shift is None else shift
+            fields["t"] = seconds = seconds + shift
         if isinstance(fields.get("requests"), list):
-            yield from _items(fields["requests"], shared, place, fields["t"] if is_timed else start)
+            yield from _items(fields["requests"], shared, place, start if seconds is None else seconds)
         else:
             yield place, shared | fields
 
@@ -181,9 +187,9 @@ def _aiperf_turns(fields: Fields, origin: str) -> Requests:
         own = _flat(turn)
         messages.append({"role": own.get("role", "user"), "content": _aiperf_text(own)})
         yield f"{origin}, turn {number}", shared | own | {"messages": messages[:]}
-        length = own.get("output_length")
-        filler = " a" * min(length, _MAX_FILLER_TOKENS) if type(length) is int else ""
-        messages.append({"role": "assistant", "content": filler})
+        if (length := number_in(own.get("output_length"))) is None:
+            shared[DOUBT] = 'follow answers that have no "output_length", and so count as empty'
+        messages.append({"role": "assistant", "content": " a" * int(min(length or 0, _MAX_FILLER_TOKENS))})
 
 
 def _aiperf_text(fields: Fields) -> str:

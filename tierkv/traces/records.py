@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -22,6 +23,7 @@ _TITLE_LINES = _SAMPLE_ROWS = 20
 _SEPARATORS = ",;\t|"
 _TABLE = re.compile(rf'(?:"(?:[^"\\]|\\.)*+"|[^"{_SEPARATORS}]*+)[{_SEPARATORS}]')
 _LENGTH = re.compile(r"\d{1,3}[,.'\xa0\u202f]\d{3}|\d+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+")
 _NOT_LENGTHS = "Lengths alone do not show what is shared."
 
 Records = Iterator[tuple[str, object]]
@@ -31,6 +33,18 @@ _Rows = Iterator[tuple[str, dict[str, object]]]
 @lru_cache(maxsize=1024)
 def field_name(key: str) -> str:
     return "_".join(key.lower().replace("-", " ").split())
+
+
+def number_in(value: object) -> float | None:
+    if isinstance(value, str):
+        value = re.sub(r"\D", "", value) if _GROUPED.fullmatch(value.strip()) else value.replace(",", ".")
+    elif type(value) not in (int, float):
+        return None
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def is_length(value: object) -> bool:
