@@ -28,7 +28,7 @@ def fill(folder: str) -> None:
 def scan_keys(folder: str) -> None:
     """Every key of both tables, as fast as py-lmdb gives them, and nothing is kept."""
     for path in Path(folder).glob("blocks-*.mdb"):
-        with lmdb.open(str(path), subdir=False, readonly=True, max_dbs=2) as env:
+        with lmdb.open(str(path), subdir=False, readonly=True, lock=False, max_dbs=2) as env:
             for table in (env.open_db(name, create=False) for name in (b"entries", b"pieces")):
                 with env.begin(table) as txn:
                     deque(txn.cursor().iternext(values=False), 0)

@@ -90,7 +90,7 @@ class _GatewayStore(KVStore):
 class Hub:
     def __init__(self, service: ServiceSettings, settings: Settings, device: Device | None = None) -> None:
         disk, memory = _disk_bytes(settings), max(settings.gpu, settings.host)
-        self.max_block = service.max_block or min(_LARGEST_BLOCK, disk // 8 or memory)
+        self.max_block = service.max_block or min(_LARGEST_BLOCK, disk // (8 * len(settings.paths) or 1) or memory)
         page = min(max(1 << (max(memory or disk, _PAGES) // _PAGES).bit_length() - 1, 64), 64 * KIB)
         quotas = _quotas(service, Budget.of(disk, self.max_block).record_bytes if disk else memory)
         self.settings, self._quotas = settings, quotas

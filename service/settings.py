@@ -86,7 +86,7 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def load(file: str | None, variables: Mapping[str, str], flags: Mapping[str, str]) -> AllSettings:
+def load(file: str | None, variables: Mapping[str, str], flags: Mapping[str, Any]) -> AllSettings:
     texts = {
         name.removeprefix(_PREFIX).lower(): text
         for name, text in variables.items()
@@ -147,7 +147,7 @@ def _read(file: str) -> dict[str, Any]:
 
 
 def _from_text(name: str, text: str) -> Any:
-    if name in _SIZES or name == "encryption_keys":
+    if name in _SIZES or name in ("encryption_keys", "path"):
         return text
     if get_origin(FIELDS[name].type) is tuple:
         return text.replace(",", " ").split()

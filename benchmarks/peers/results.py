@@ -25,7 +25,8 @@ MEASURES = {
     "cold": Measure("Cold load from disk", "GB/s", 1.25, 0.75),
     "cpu": Measure("CPU time of a cold load", "s/GB", against_baseline=1 / 0.55),
     "warm": Measure("Warm load from disk"),
-    "write": Measure("Write to a full disk tier", "GB/s", 1, 0.7),
+    "write": Measure("Write to a full disk tier", "GB/s", 1.15, 0.7),
+    "write cpu": Measure("CPU time of a write", "s/GB", against_baseline=1 / 0.55),
     "held": Measure("Tokens held per GB of disk", "tokens", 1.35, 0.9),
     "encode": Measure("Rice encoding on one core", against_baseline=1.3),
     "decode": Measure("Rice decoding on one core", against_baseline=1.6),
@@ -96,7 +97,7 @@ class Results:
     def _limit(self, key: str, case: Case, middle: dict[str, float]) -> tuple[float | None, str | None]:
         if key in ("load", "store"):
             return min(((middle[c.name], c.name) for c in COPIES if c.name in middle), default=(None, None))
-        if key in ("cpu", "encode", "decode"):
+        if key in ("cpu", "write cpu", "encode", "decode"):
             return None, None
         coding = self.coding[case]
         if key == "held":

@@ -105,7 +105,7 @@ class Run:
                 return
             yield from group[:: -1 if number % 2 else 1]
 
-    def _store(self, contender: Contender, tensor: EngineTensor) -> tuple[int, int, float, float]:
+    def _store(self, contender: Contender, tensor: EngineTensor) -> tuple[int, int, float, float, float]:
         number = next(self._numbers)
         return number, tensor.stamp(number % 256), *self._call(contender, "store", number)
 
@@ -126,7 +126,7 @@ class Run:
                 for contender in present:
                     self._load(contender, tensor, *self._store(contender, tensor)[:2], cold=False)
                 for contender in self._turns(present, self._seconds / 2 / len(groups), least=3):
-                    number, digest, wait, _ = self._store(contender, tensor)
+                    number, digest, wait, *_ = self._store(contender, tensor)
                     self.results.add("store", case, contender.name, wait)
                     self.results.add(
                         "load", case, contender.name, self._load(contender, tensor, number, digest, False)[0]
@@ -172,8 +172,10 @@ class Run:
                         continue
                     with self._excusing(contender, case, tensor, failed):
                         if writes:
-                            *last[contender], _, seconds = self._store(contender, tensor)
+                            *last[contender], _, seconds, used = self._store(contender, tensor)
                             self.results.add("write", case, contender.name, seconds)
+                            if contender is not DEVICE:
+                                self.results.add("write cpu", case, contender.name, used)
                         for path in ("cold", "warm") if contender is not DEVICE and case in CASES else ("cold",):
                             seconds, used = self._load(contender, tensor, *last[contender], cold=path == "cold")
                             self.results.add(path, case, contender.name, seconds)

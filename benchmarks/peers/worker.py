@@ -88,13 +88,14 @@ class Trials:
         gc.unfreeze()
         gc.collect()
 
-    def store(self, name: str, number: int) -> tuple[float, float]:
-        """The seconds that the caller waits, and those until all is on the medium."""
+    def store(self, name: str, number: int) -> tuple[float, float, float]:
+        """The seconds that the caller waits, those until all is on the medium, and those of the process's CPU time."""
         cache, kv = self._open[name]
         tokens = prompt(number, kv.shape[2])
         _bind_threads(apart=not cache.setup.folder)
-        wait = timed(lambda: cache.store(tokens, kv))
-        return wait, wait + (timed(lambda: (cache.settle(), os.sync())) if cache.setup.folder else 0)
+        used, wait = time.process_time(), timed(lambda: cache.store(tokens, kv))
+        settling = timed(lambda: (cache.settle(), os.sync())) if cache.setup.folder else 0
+        return wait, wait + settling, time.process_time() - used
 
     def load(self, name: str, number: int, cold: bool) -> tuple[float, float]:
         """The seconds that it takes, and those of the process's CPU time."""

@@ -73,3 +73,20 @@ def test_the_command_line_does_not_import_torch():
         "import sys, tierkv.cli.main, tierkv.disk.survey, tierkv.directory.directory; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_the_commands_take_a_folder_for_each_drive(cpu, tmp_path, capsys, monkeypatch):
+    paths = [str(tmp_path / name) for name in "ab"]
+    with cpu.open(LAYOUT, paths) as store:
+        put(store, sequence("a", 5))
+        store.pin(sequence("a", 5))
+    assert main(["verify", *paths, "--json"]) == 0
+    assert [(found["path"], found["blocks"]) for found in json.loads(capsys.readouterr().out)] == [
+        (p, 5) for p in paths
+    ]
+    assert main(["inspect", str(tmp_path / "gone"), *paths]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out.count("5 blocks, 1 pins"), "left out" in printed.err) == (2, True)
+    monkeypatch.setenv("TIERKV_ENCRYPTION_KEYS", key := "ab" * 32)
+    assert main(["rekey", *paths, "--encrypt"]) == 0
+    assert len(cpu.open(LAYOUT, paths, encryption_keys=key).pins()) == 1

@@ -46,13 +46,14 @@ def test_a_file_whose_tree_pages_thin_out_is_never_given_up(shelf, seed):
     for _ in range(400):
         batch = [record(1400)] * choose.choice([1, 2, 8, 8])
         choose.shuffle(live)
-        over = max(0, len(live) + len(batch) - shelf.budget.record_bytes // size)
+        over = max(0, len(live) + len(batch) - shelf.space.budget.record_bytes // size)
         try:
-            shelf.remove([(live.pop(), size) for _ in range(over)])
+            shelf.throw_away([(live.pop(), size) for _ in range(over)])
+            shelf.empty_trash()
             live += shelf.add(batch)
         except NoSpaceError:
             refused += 1
-            shelf.remove([(live.pop(), size) for _ in batch])
+            shelf.throw_away([(live.pop(), size) for _ in batch])
         for address in live[:: choose.choice([2, 99, 99, 99])]:
             shelf.uses[file_of(address)][address] = False, 1.0
         shelf.save_uses()

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from tests.disk.test_codec import floats
-from tierkv.disk import rice, rice_vector
+from tierkv.disk import rice, rice_decoder, rice_vector
 from tierkv.disk.codec import SLACK, Geometry
 from tierkv.disk.targets import whole
 
-needs_vectors = pytest.mark.skipif(not rice_vector.AVAILABLE, reason="this processor has only the portable loops")
+needs_vectors = pytest.mark.skipif(not rice_vector.CAN_WRITE, reason="this processor has only the portable loops")
 SHAPES = [Geometry(*shape, 2) for shape in [(3, 64, 192), (1, 16, 4608), (2, 17, 512), (2, 40, 136), (1, 16, 32)]]
 
 
@@ -23,7 +23,7 @@ def encode(words, shape, vector):
 
 def decode(payload, shape, vector):
     out = np.zeros(shape.nbytes, np.uint8)
-    return rice.decode(payload, (shape.rows, shape.width, shape.items), whole(out), vector) and out.tobytes()
+    return rice_decoder.decode(payload, (shape.rows, shape.width, shape.items), whole(out), vector) and out.tobytes()
 
 
 @needs_vectors
@@ -69,7 +69,7 @@ def test_a_processor_without_the_features_runs_the_portable_loops(tmp_path):
         "with KVStore(Layout('m', 8, 4, 128), sys.argv[1], host=0) as store:\n"
         "    store.put(range(128), kv); store.flush()\n"
         "    same = torch.equal(store.get(range(128)), kv)\n"
-        "    print(rice_vector.AVAILABLE, same, kv.nbytes / store.stats().tiers['disk'].used_bytes > 1.45)"
+        "    print(rice_vector.CAN_WRITE, same, kv.nbytes / store.stats().tiers['disk'].used_bytes > 1.45)"
     )
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path / "numba")}
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "cache"], env=os.environ | generic)

@@ -90,6 +90,7 @@ def test_a_copy_of_a_folder_can_join_it(open_over, replicas, tmp_path):
 
 
 @pytest.mark.parametrize("small_files", [False, True])
+@pytest.mark.slow
 def test_a_running_tier_shrinks_and_grows(open_over, tmp_path, monkeypatch, small_files):
     monkeypatch.setattr(budget, "MIB", MIB // 256 if small_files else MIB)
     folders, names = [tmp_path / "a", tmp_path / "b"], list(range(120))

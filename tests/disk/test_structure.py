@@ -122,3 +122,12 @@ def test_large_records_do_not_stay_in_the_page_cache(cpu, tmp_path):
     dropped = cached_share(path)
     path.read_bytes()
     assert dropped < 0.5 * cached_share(path)  # The kernel passes over pages that it is busy with.
+
+
+def test_among_many_entries_just_the_one_with_a_flipped_bit_is_damaged(tmp_path):
+    add(Shard(path := tmp_path / "file", 2**28, Seals()), [9] * 15_000, random.Random(0))
+    data, name = bytearray(path.read_bytes()), (77).to_bytes(6, "big")
+    data[data.index(name + dict(Shard(path, None, Seals()).database.items(b"entries"))[name]) + 20] ^= 1
+    path.write_bytes(data)
+    listings, damaged = Shard(path, None, Seals()).take_listing()
+    assert (sum(len(listing.serials) for listing in listings), damaged) == (14_999, [77])

@@ -435,7 +435,7 @@ def test_a_disk_that_takes_no_writes_costs_only_hits(start, monkeypatch):
     engine.compute(prompt(0, 3))
     with monkeypatch.context() as patch:
         patch.setattr(Shelf, "add", fail)
-        patch.setattr(Shelf, "remove", fail)
+        patch.setattr(Shelf, "empty_trash", fail)
         engine.compute(prompt(1, 3))
         engine.forget()
         assert engine.fetch(prompt(0, 3), prompt(1, 3)) == [3, 0]

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.torture import damages, folders, forks, kills, outages, soak
+from tests.torture import cuts, damages, drives, folders, forks, kills, outages, soak
 from tests.torture.children import BrokenError
 from tests.torture.fuzz import TARGETS, driver
 
@@ -28,6 +28,8 @@ class Row(NamedTuple):
 def rows(short):
     return {
         "kills": Row(partial(kills.trial, lives=2 if short else 10), 8 if short else 50),
+        "cuts": Row(partial(cuts.trial, lives=2 if short else 10), 4 if short else 24),
+        "drives": Row(partial(drives.trial, lives=1 if short else 5), 5 if short else 24),
         "damages": Row(damages.trial, 32 if short else 2000),
         "outages": Row(outages.trial, len(outages.FAULTS) * (1 if short else 16)),
         "soak": Row(partial(soak.trial, operations=1600 if short else 500_000), 2),

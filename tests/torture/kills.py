@@ -10,10 +10,11 @@ from tests.torture import faults
 from tests.torture.children import Child, in_child
 from tests.torture.folders import SORTS, TOKENS, delete, load, pin, put, tenant_of, tokens_of
 from tierkv import Sliding
+from tierkv.disk import budget
 from tierkv.disk.survey import survey
 
 _RECENT = 4  # A tight disk has room for so many sequences, and for the pins.
-_NAMES = 60
+NAMES = 60
 
 
 @dataclass
@@ -26,11 +27,15 @@ class Promises:
     unpinned: set = field(default_factory=set)
 
 
-class _Victim:
+class Victim:
     def __init__(self, store, promises, send, choose, tight):
         self.store, self.promises, self.choose, self.tight = store, promises, choose, tight
         self.tell = lambda: send(promises)
         self.recent = []
+
+    def act(self):
+        self.choose.choices([self.put, self.flush, self.delete, self.pin], [5, 2, 1, 2])[0]()
+        self.tell()
 
     def _make_way(self):
         if self.tight:
@@ -38,7 +43,7 @@ class _Victim:
             self.promises.flushed &= set(self.recent)
 
     def put(self):
-        name = self.choose.randrange(_NAMES)
+        name = self.choose.randrange(NAMES)
         self.promises.deleted.discard(name)
         self._make_way()
         self.tell()
@@ -52,10 +57,10 @@ class _Victim:
 
     def delete(self):
         name = self.choose.choice(
-            [*(n for n in self.recent[-3:] if n is not None), *self.promises.pinned, self.choose.randrange(_NAMES)]
+            [*(n for n in self.recent[-3:] if n is not None), *self.promises.pinned, self.choose.randrange(NAMES)]
         )
         whole_tenant = self.choose.random() < 0.15
-        names = {other for other in range(_NAMES) if tenant_of(other) == tenant_of(name)} if whole_tenant else {name}
+        names = {other for other in range(NAMES) if tenant_of(other) == tenant_of(name)} if whole_tenant else {name}
         self.recent = [None if other in names else other for other in self.recent]
         self.promises.flushed -= names
         self.promises.pinned = {other: kept for other, kept in self.promises.pinned.items() if other not in names}
@@ -83,25 +88,28 @@ class _Victim:
         self.promises.pinned[name] = [expiry]
 
 
-def _live(send, sort, folder, settings, tight, promises, choose, fuse):
-    faults.kill_at_change(fuse, folder)
+def live(send, sort, paths, settings, tight, promises, choose, fuse=0, file_sizes=None):
+    if file_sizes:
+        budget.MIB, budget.SMALL_LOSS = file_sizes
+    faults.kill_at_change(fuse, paths[0].parent)
     device = {"gpu": 3 * sort.sequence_bytes, "_device": LateDevice(fuse)} if choose.random() < 0.25 else {}
-    victim = _Victim(sort.open(folder, **settings, **device), promises, send, choose, tight)
+    victim = Victim(sort.open(paths, **settings, **device), promises, send, choose, tight)
     while True:
-        choose.choices([victim.put, victim.flush, victim.delete, victim.pin], [5, 2, 1, 2])[0]()
-        victim.tell()
+        victim.act()
 
 
-def _check(sort, folder, settings, promises, closes):
-    problems = survey(folder, True, sort.keys).problems if any(folder.glob("*.json")) else []
+def check(sort, paths, settings, promises, closes):
+    problems = [
+        problem for path in paths if any(path.glob("*.json")) for problem in survey(path, True, sort.keys).problems
+    ]
     assert not problems, problems
-    store = sort.open(folder, **settings)
+    store = sort.open(paths, **settings)
     pins = {int(pin.id): pin for pin in store.pins()}
     for name, expiries in promises.pinned.items():
         assert name in pins, f"pin {name} is lost"
         assert pins[name].expiry in expiries, f"pin {name} has an old expiry"
     assert not pins.keys() & promises.unpinned, "a released pin is back"
-    found = {name: load(store, name) for name in range(_NAMES)}
+    found = {name: load(store, name) for name in range(NAMES)}
     for name in {*promises.flushed, *pins}:
         why = store.explain(tokens_of(name), tenant=tenant_of(name))
         assert found[name] == TOKENS, f"sequence {name} is lost, with {promises} and pins {list(pins)}. {why}"
@@ -112,17 +120,23 @@ def _check(sort, folder, settings, promises, closes):
         store.close()
 
 
+def tight_cap(sort, choose):
+    """A cap that changes has the next owner move records to new files, and that may be killed too."""
+    return 440_000 + choose.randrange(9, 14) * (sort.sequence_bytes + 6000)
+
+
 def trial(choose, folder, number, lives):
     sort, tight, promises = SORTS[number % len(SORTS)], number // len(SORTS) % 2 != number % 2, Promises()
-    figures = Counter()
+    figures, paths = Counter(), [folder / name for name in "ab"[: 1 + (number % 3 == 0)]]
     for _ in range(lives):
-        # A cap that changes has the next owner repack the files, and that may be killed too.
-        cap = {"disk": 440_000 + choose.randrange(9, 14) * (sort.sequence_bytes + 6000)} if tight else {}
+        cap = {"disk": len(paths) * tight_cap(sort, choose)} if tight else {}
+        # As after a version that made fewer files: those that are now too large are split in the background.
+        sizes = None if tight else choose.choice([None, None, (2**20, 10**9), (budget.MIB, 400_000)])
         settings = cap | {"write": choose.choice(["behind", "on_eviction"])}
         if tight:
             promises.flushed.clear()
         fuse = choose.choice([0, 0, 0, choose.randrange(1, 12), choose.randrange(1, 300), choose.randrange(1, 300)])
-        child = Child(_live, sort, folder, settings, tight, promises, choose, fuse)
+        child = Child(live, sort, paths, settings, tight, promises, choose, fuse, sizes)
         last, delay = choose.randrange(80), choose.random() * 0.003
         for step, told in enumerate(child.messages()):
             promises = told
@@ -130,6 +144,6 @@ def trial(choose, folder, number, lives):
                 time.sleep(delay)
                 child.kill()
         child.check(-signal.SIGKILL)
-        in_child(_check, sort, folder, settings, promises, choose.random() < 0.5)
+        in_child(check, sort, paths, settings, promises, choose.random() < 0.5)
         figures.update(kills=1, within_a_write=bool(fuse), promises_checked=sum(map(len, vars(promises).values())))
     return figures

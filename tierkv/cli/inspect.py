@@ -1,27 +1,32 @@
 """Show what a cache folder holds. It may be in use."""
 
 import argparse
-import json
 from dataclasses import asdict
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-from tierkv.cli import keyfile
+from tierkv.cli import folders, keyfile
 from tierkv.cli.table import format_table
 from tierkv.sizes import format_size
 
+if TYPE_CHECKING:
+    from tierkv.disk.survey import Survey
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="the cache folder")
+    folders.add_paths(parser)
     keyfile.add_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tierkv.disk.survey import survey
 
-    found = survey(args.path, read_records=False, keys=keyfile.read_keys(args))
-    if args.json:
-        print(json.dumps(asdict(found), indent=2))
-        return 0
+    keys = keyfile.read_keys(args)
+    folders.report_each(args, lambda path: survey(path, read_records=False, keys=keys), asdict, _show)
+    return 0
+
+
+def _show(found: "Survey") -> None:
     cap = f" of {format_size(found.cap_bytes)}" if found.cap_bytes else ""
     print(f"{found.path}{' (in use)' if found.in_use else ''}")
     print(f"{format_size(found.file_bytes)}{cap} in files, {found.blocks:,} blocks, {found.pins:,} pins\n")
@@ -43,4 +48,3 @@ def run(args: argparse.Namespace) -> int:
         print("\n" + format_table(("key", "blocks and pins that need it"), list(found.keys.items()), left=1))
     if found.problems:
         print(f"\n{len(found.problems):,} damaged items are left out. `tierkv verify` lists them.")
-    return 0

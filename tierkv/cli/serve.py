@@ -13,10 +13,10 @@ from tierkv.extras import needs
 from tierkv.service import settings
 
 _STORE_FLAGS = {
-    "path": "the disk tier's folder; with none, the cache is in memory only",
+    "path": "the disk tier's folder, once for each drive; with none, the cache is in memory only",
     "gpu": "the size of the GPU tier",
     "host": "the size of the tier in host memory (default: 2GiB)",
-    "disk": "the size of the disk tier (default: the folder's last, else 20GiB)",
+    "disk": "the size of the disk tier, over all drives (default: each folder's last, else 20GiB)",
     "remote": "the URL of a Valkey, a Redis or a bucket to share blocks through",
     "trace": "a file to record the traffic in, for `tierkv plan`",
 }
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         for name in _flags()
         if (given := getattr(args, name))
     }
-    chosen = settings.load(args.config, os.environ, flags)
+    chosen = settings.load(args.config, os.environ, flags | ({"path": args.path} if args.path else {}))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn takes it first, drains, and sends it again.
     with needs("service", "`tierkv serve`"):

@@ -15,11 +15,12 @@ import lmdb
 from tierkv.clock import Deadline
 from tierkv.core import heap
 from tierkv.core.disk_drives import Drive, Drives
+from tierkv.core.disk_encoding import Encoder
 from tierkv.core.disk_opening import Opening, check_fit, most_bytes
 from tierkv.core.disk_pins import SavedPins
 from tierkv.core.disk_promises import Promises
 from tierkv.core.disk_reads import DiskReader, Readers
-from tierkv.core.disk_writes import Encoder, WriteBehind
+from tierkv.core.disk_writes import WriteBehind
 from tierkv.directory.queues import view
 from tierkv.directory.restoring import Spare, in_slices, merge, restore
 from tierkv.disk import batch, shard
@@ -64,16 +65,18 @@ class DiskTier:
         self._shapes: dict[int, Geometry] = {}
         self._changing = threading.Lock()
         self._encoders: Workers | None = None
+        for path in (path for path in settings.paths if "," in str(path)):
+            _log.warning("%s has a comma, and is taken as one folder. For several, give a list or repeat --path.", path)
         share = settings.disk // len(settings.paths) if settings.disk and settings.paths else None
         caps = _absolute(folders or dict.fromkeys(settings.paths, share))
         self._opening = Opening(caps, self.drives, self._seals, largest_block, may_miss=True)
         self._missing = self._opening.missing
-        self.record_bytes = sum(shelf.room for shelf in self._opening.shelves)
+        self.record_bytes = sum(shelf.space.room for shelf in self._opening.shelves)
 
     @property
     def caps(self) -> dict[Path, int]:
         """Of the folders that are open."""
-        return {shelf.folder.path: shelf.cap for shelf in self.drives.shelves}
+        return {shelf.folder.path: shelf.space.cap for shelf in self.drives.shelves}
 
     def file_bytes(self) -> int:
         return sum(shelf.file_bytes for shelf in self.drives.shelves)
@@ -85,7 +88,7 @@ class DiskTier:
     def add_groups(self, groups: Sequence[Group]) -> None:
         largest = max(group.block_bytes for group in groups)
         for shelf in self.drives.shelves:
-            check_fit(shelf.cap, shelf.budget, largest, self._seals)
+            check_fit(shelf.space.cap, shelf.space.budget, largest, self._seals)
         self._largest_block = max(largest, self._largest_block)
         # Two groups with blocks of one size share a geometry. That is as lossless, and costs a little ratio at most.
         for group in groups:
@@ -166,7 +169,7 @@ class DiskTier:
         """A folder whose cap was lowered is brought under it at once. All other moving is left to the writer."""
         try:
             for shelf in drive.shelves:
-                while shelf.is_above_cap:
+                while shelf.space.is_above_cap:
                     drive.writer.empty_trash()
                     if not drive.writer.copier.empty_retired(shelf, drive.writer.batch_bytes):
                         break
@@ -193,8 +196,8 @@ class DiskTier:
             try:
                 found, pins = opening.scan()
                 with core.lock:
-                    after = {shelf: shelf.budget for shelf in (*shelves.values(), *opening.shelves)} | budgets
-                    self._check_pins(after, sum(changed.get(shelf, shelf.cap) for shelf in after))
+                    after = {shelf: shelf.space.budget for shelf in (*shelves.values(), *opening.shelves)} | budgets
+                    self._check_pins(after, sum(changed.get(shelf, shelf.space.cap) for shelf in after))
                     for shelf, budget in budgets.items():
                         shelf.set_cap(changed[shelf], budget)
                     self.drives.is_joining = True

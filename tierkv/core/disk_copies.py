@@ -1,10 +1,11 @@
 """Records that go from file to file: out of those that a folder is giving up, and to a second drive for pins."""
 
+import errno
 import logging
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import TYPE_CHECKING
 
 import lmdb
@@ -12,7 +13,7 @@ import lmdb
 from tierkv.core.disk_drives import Drive, Drives
 from tierkv.disk.database import CORRUPTION, PAGE_BYTES
 from tierkv.disk.record import Entry
-from tierkv.disk.shard import read_record
+from tierkv.disk.shard import footprint, read_record
 from tierkv.disk.shelf import NoSpaceError, Shelf, file_of
 from tierkv.disk.workers import Scratch
 from tierkv.native.jit import Bytes
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
+_LOOKED_AT = 4096
 _READ_SECONDS = 0.25  # A writer waits no longer for another drive, or it would seem to have stalled itself.
 
 
@@ -35,6 +37,10 @@ def _read(shelf: Shelf, address: int, most_bytes: int, _: object = None) -> Byte
     try:
         return read_record(shelf.locate([address]), most_bytes, Scratch()).copy()
     except CORRUPTION:
+        return None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
         return None
 
 
@@ -73,10 +79,11 @@ class Copier:
 
     def _labelled(self, taken: dict[int, int], read: dict[int, Bytes | None]) -> dict[int, tuple[Entry, Bytes]]:
         """Gives up the records that could not be read."""
-        records = {}
+        records, seals = {}, self._drive.shelves[0].seals
         with self._core.lock:
             for block, record in read.items():
-                if record is not None and record.size and self._is_at(block, taken[block]):
+                size = record is not None and footprint(record.size, self._placement.index.kind[block], seals)
+                if record is not None and size == self._disk.size[block] and self._is_at(block, taken[block]):
                     records[block] = entry_of(self._core, block, record.size), record
                 elif self._is_at(block, taken[block]):
                     self._placement.lose(self._disk, block)
@@ -86,37 +93,39 @@ class Copier:
     def empty_retired(self, shelf: Shelf, batch_bytes: int) -> bool:
         """Moves a batch out of a folder's retired files. Says whether it did."""
         shelf.plan()
-        if not shelf.retired:
+        if not shelf.space.retired:
             return False
         with self._core.lock:
             disk, queue = self._disk, self._leaving.setdefault(shelf, [])
             if disk.used > self._drives.room + disk.leaving_bytes and self._drives.refit():
                 return True  # What is about to be evicted need not be moved.
             if not queue:
-                blocks = self._drives.blocks_in(list(shelf.retired))
+                blocks = self._drives.blocks_in(list(shelf.space.retired))
                 queue += sorted(blocks, key=lambda b: (disk.pins[b] > 0, -disk.place[b]))
                 self._drop_copies(shelf)
             popped = (queue.pop() for _ in range(len(queue)))
-            there = (b for b in popped if file_of(disk.place[b]) in shelf.retired and self._is_at(b, disk.place[b]))
+            there = (
+                b for b in popped if file_of(disk.place[b]) in shelf.space.retired and self._is_at(b, disk.place[b])
+            )
             taken = self._lease((block for block in there if not disk.leases[block]), batch_bytes)
             sizes = {block: disk.size[block] for block in taken}
         try:
             records = self._labelled(taken, {b: _read(shelf, address, sizes[b]) for b, address in taken.items()})
             self._move(shelf, taken, records)
         except (OSError, lmdb.Error) as error:
-            shelf.keep_files(error)
+            shelf.space.keep_files(error)
         finally:
             self._release(taken)
         return bool(taken)
 
     def _drop_copies(self, shelf: Shelf) -> None:
         """Second copies are not moved, but made again."""
-        for block in [b for b, address in self._backlog.copies.items() if file_of(address) in shelf.retired]:
+        for block in [b for b, address in self._backlog.copies.items() if file_of(address) in shelf.space.retired]:
             self._backlog.drop_copy(block)
 
     def _move(self, shelf: Shelf, taken: dict[int, int], records: dict[int, tuple[Entry, Bytes]]) -> None:
         try:
-            addresses = self._drive.writer.add(list(records.values()), tries=1)
+            addresses = self._drive.writer.add(list(records.values()), tries=2)
         except NoSpaceError:
             addresses = []
         with self._core.lock:
@@ -126,6 +135,8 @@ class Copier:
                 self._backlog.trash.append((taken[block] if moves else address, self._disk.size[block]))
                 self._disk.place[block] = address if moves else self._disk.place[block]
             if records and not addresses:
+                if not shelf.space.is_above_cap:
+                    raise OSError("its other files are full")
                 if any(self._disk.pins[block] for block in records):
                     raise OSError("its pinned blocks do not fit the new files")
                 _log.warning("%d blocks in %s could not be moved to the new files.", len(records), shelf.folder.path)
@@ -140,15 +151,13 @@ class Copier:
 
     def _wanted_here(self) -> Iterable[int]:
         disk, drives, to_copy = self._disk, self._drives, self._backlog.to_copy
-        sources = [d for d in drives.all if not d.is_stalled and self._drive in partners(drives, d)]
-        for block in list(to_copy) if sources else ():
-            if to_copy[block]:
-                continue
-            if not (disk.pins[block] and self._is_at(block, disk.place[block])) or block in self._backlog.copies:
-                del to_copy[block]
-            elif drives.drive_of(disk.place[block]) in sources:
-                to_copy[block] = True
-                yield block
+        sources = [d for d in drives.all if d.can_be_read and self._drive in partners(drives, d)]
+        for block in list(islice(to_copy, _LOOKED_AT)) if sources else ():
+            is_begun = to_copy.pop(block)  # It goes to the back, so that each gets its turn.
+            if is_begun or (disk.pins[block] and self._is_at(block, disk.place[block])):
+                is_mine = not is_begun and drives.drive_of(disk.place[block]) in sources
+                to_copy[block] = is_begun or is_mine
+                yield from [block] * is_mine
 
     def copy_pinned(self, batch_bytes: int) -> bool:
         """Makes a batch of second copies on this drive. Says whether it did."""
@@ -172,6 +181,7 @@ class Copier:
                         backlog.keep_copy(block, address, is_current)
                     if is_current:
                         backlog.to_copy.pop(block, None)
+                backlog.has_new_copies |= bool(records and backlog.to_copy)
         finally:
             with self._core.lock:
                 backlog.to_copy |= dict.fromkeys(taken.keys() & backlog.to_copy.keys(), False)

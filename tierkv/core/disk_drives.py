@@ -11,6 +11,7 @@ from tierkv.directory.queues import view
 from tierkv.disk.database import KeptOpen
 from tierkv.disk.roster import Roster
 from tierkv.disk.shelf import SERIAL_BITS, Files, Shelf, file_of
+from tierkv.disk.workers import Workers
 from tierkv.results import DriveStats
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from tierkv.core.disk_writes import WriteBehind
 
 _OVERFILL = 1.03  # Evictions go by age and not by drive, so one may lean a little on its files' slack.
+_HELPERS = 3
 _SLICE = 1024  # Blocks evicted in one hold of the lock.
 
 
@@ -36,7 +38,7 @@ class Drive:
         self.changed_pins: set[str] = set()
         self.error: BaseException | None = None  # Why its last round of writes failed, if it did.
         self.is_stalled = False
-        self.kept = KeptOpen()
+        self.kept, self.helpers = KeptOpen(), Workers("overwrite", _HELPERS)
         self.marks = 0  # How often a promise was kept without it, since it last caught up.
         self.trash_bytes = self.written_bytes = self.errors = self.last_turn = 0
 
@@ -45,8 +47,12 @@ class Drive:
         return not (self.error or self.is_stalled)
 
     @property
+    def can_be_read(self) -> bool:
+        return not (self.is_stalled or self.readers.are_stuck())
+
+    @property
     def room(self) -> int:
-        return sum(shelf.room for shelf in self.shelves)
+        return sum(shelf.space.room for shelf in self.shelves)
 
     @property
     def held(self) -> int:
@@ -56,14 +62,15 @@ class Drive:
         return time.monotonic() - max(since, *(shelf.answered_at for shelf in self.shelves))
 
     def close(self) -> None:
+        self.helpers.close(1)
         self.kept.close()
         for shelf in self.shelves:
             shelf.folder.close()
 
     def stats(self) -> DriveStats:
-        is_stalled, is_full = self.is_stalled or self.readers.are_stuck(), any(s.is_cramped for s in self.shelves)
-        health = "stalled" if is_stalled else "failing" if self.error else "full" if is_full else "ok"
-        cap = sum(shelf.cap for shelf in self.shelves)
+        is_full = any(shelf.space.is_cramped for shelf in self.shelves)
+        health = "stalled" if not self.can_be_read else "failing" if self.error else "full" if is_full else "ok"
+        cap = sum(shelf.space.cap for shelf in self.shelves)
         return DriveStats(str(self.path), health, self.held, cap, self.written_bytes, self.errors)
 
 
@@ -83,6 +90,11 @@ class Drives:
         shelf.kept = drive.kept
         self._drive_of[shelf] = drive
         self.all = self.all if drive in self.all else [*self.all, drive]
+        directory = self._core.directory
+        if self.all[1:] and not directory.backlog.keeps_copies:
+            directory.backlog.keeps_copies = True
+            for block in np.flatnonzero(view(directory.tiers.last.pins)).tolist():
+                directory.backlog.want_copy(block)
 
     def detach(self) -> None:
         """Their threads refer back to the core, whose memory must not wait for the collector."""
@@ -151,8 +163,9 @@ class Drives:
         if directory.tiers.disk_open and (backlog.trash or directory.pins.changed):
             self.hand_out()
         has_blocks = directory.tiers.disk_open and backlog.to_disk.first()
+        has_copies, backlog.has_new_copies = backlog.has_new_copies, False
         for drive in self.all:
-            has_own = drive.trash or drive.changed_pins or (backlog.to_copy and len(self.all) > 1)
+            has_own = drive.trash or drive.changed_pins or has_copies
             if drive.is_healthy and (has_own or (has_blocks and self.has_turn(drive))):
                 drive.writer.wake()
 

@@ -95,7 +95,7 @@ class Opening:
                 except (FolderError, OSError) as error:
                     self._miss(path, error)
                     continue
-                check_fit(cap, shelf.budget, largest_block, seals)
+                check_fit(cap, shelf.space.budget, largest_block, seals)
                 self.shelves.append(shelf)
         except BaseException:
             self.close()

@@ -1,5 +1,6 @@
 """The waits behind `flush`, `pin` and `delete`. A promise is kept without a drive that fails, if another works."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,9 @@ from tierkv.errors import DiskError
 if TYPE_CHECKING:
     from tierkv.core.core import Core
 
+_log = logging.getLogger("tierkv")
+_PIN_TRIES = 3
+
 
 class Promises:
     """Its methods are called with the lock held."""
@@ -23,6 +27,10 @@ class Promises:
 
     def flush(self, deadline: Deadline) -> None:
         error = self._write(self._backlog.want_all(), deadline)
+        if left_out := sum(drive.writer.left_out for drive in self._drives.all):
+            _log.warning("%d blocks were not written, since the disk tier has no room for their sequences.", left_out)
+            for drive in self._drives.all:
+                drive.writer.left_out = 0
         if not error:
             self._copy(self._backlog.to_copy, deadline)
         self._settle(deadline, thorough=True, error=error)
@@ -35,14 +43,24 @@ class Promises:
             )
 
     def keep_pin(self, pin: PinEntry, deadline: Deadline) -> None:
-        pins = self._directory.pins
-        error = self._write(pins.want_on_disk(pin), deadline)
-        if not error and len(self._drives.all) > 1 and pins.stands(pin):
+        """A record that its drive does not give up for copying is written again, if the block is in memory."""
+        pins, placement, disk = self._directory.pins, self._directory.placement, self._directory.tiers.last
+        for tries_left in reversed(range(_PIN_TRIES)):
+            error = self._write(pins.want_on_disk(pin), deadline)
+            if error or not (self._backlog.keeps_copies and pins.stands(pin)):
+                break
             for block in pins.blocks(pin):
                 self._backlog.want_copy(block)
             self._copy(pins.blocks(pin), deadline)
-            if pins.stands(pin) and any(b not in self._backlog.copies and self._can_copy(b) for b in pins.blocks(pin)):
-                raise DiskError("No other drive has room for a second copy of the pin's blocks. Release some pins.")
+            alone = [b for b in pins.blocks(pin) if self._lacks_copy(b)] if pins.stands(pin) else []
+            if alone and not tries_left:
+                raise DiskError("The pin's blocks could not be copied to a second drive, which may have no room.")
+            for block in alone:
+                if placement.index.where[block] != disk.bit and not self._can_copy(block):
+                    placement.lose(disk, block)
+                    placement.settle(block)
+            if not (alone or pins.absent(pin, disk)):
+                break
         self._settle(deadline, error=error)
 
     def keep_changes(self, deadline: Deadline, pins_only: bool) -> None:
@@ -79,16 +97,19 @@ class Promises:
             self._wait(lambda: written() or all_fail(), deadline, tickets)
         return None if written() else self._drives.all[0].error
 
-    def _can_copy(self, block: int) -> bool:
+    def _lacks_copy(self, block: int) -> bool:
+        """Whether it has one record, and there is a working drive for a second."""
         disk = self._directory.tiers.last
-        if not self._directory.index.where[block] & disk.bit:
+        if not self._directory.index.where[block] & disk.bit or block in self._backlog.copies:
             return False
-        home = self._drives.drive_of(disk.place[block])
-        return home.is_healthy and bool(partners(self._drives, home))
+        return bool(partners(self._drives, self._drives.drive_of(disk.place[block])))
+
+    def _can_copy(self, block: int) -> bool:
+        return self._lacks_copy(block) and self._drives.drive_of(self._directory.tiers.last.place[block]).can_be_read
 
     def _copy(self, blocks: Iterable[int], deadline: Deadline) -> None:
         """Waits for their second copies, as far as there are two drives that work."""
-        left = list(blocks) if len(self._drives.all) > 1 else []
+        left = list(blocks)
 
         def copied() -> bool:
             while left and not (left[-1] in self._backlog.to_copy and self._can_copy(left[-1])):

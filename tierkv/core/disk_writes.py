@@ -1,90 +1,35 @@
-"""The way to the disk: workers encode a batch of blocks, and a thread for each drive changes its files."""
+"""The way to the disk: a thread for each drive, which alone changes its files."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Callable
 from functools import partial
-from itertools import cycle, zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from tierkv.core import heap
 from tierkv.core.disk_copies import Copier, entry_of
 from tierkv.core.disk_drives import Drive, Drives
+from tierkv.core.disk_encoding import Batch, Encoder
 from tierkv.core.disk_pins import SavedPins
-from tierkv.directory.tier import Move
-from tierkv.disk.codec import Geometry
 from tierkv.disk.database import PAGE_BYTES
-from tierkv.disk.record import HEADER_BYTES, PACKING_BYTES, Entry, pack_record
-from tierkv.disk.sealing import Seals
+from tierkv.disk.record import Entry
 from tierkv.disk.shard import footprint
 from tierkv.disk.shelf import NoSpaceError, file_of
-from tierkv.disk.workers import Bench, Scratch, Workers
 from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
-from tierkv.spans import Spans
 
 if TYPE_CHECKING:
     from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
-_BATCH_BYTES = 16 * MIB
+_BATCH_BYTES = 17 * MIB  # A little over a power of two, which blocks often are.
 _TICK = 1.0  # Seconds between saves of recency, and between tries at a failing disk.
-_SPACE_TRIES = 8
-_FILES_A_TICK = 8  # Whose recency is saved. Each costs a commit.
-
-
-_Block = tuple[bytes, Spans, Geometry]
-
-
-class Batch(NamedTuple):
-    moves: list[Move]
-    jobs: list[Future[list[Bytes]]]
-
-    def records(self) -> list[Bytes]:
-        return [record for job in self.jobs for record in job.result()]
-
-    def wait(self) -> None:
-        """The blocks' pages must stay leased until this has returned."""
-        wait(self.jobs)
-
-
-class Encoder:
-    """For one drive. Two batches may be alive at once: the records of a third take the memory of the first."""
-
-    def __init__(self, core: "Core", seals: Seals, shapes: Mapping[int, Geometry], codec: str, pool: Workers) -> None:
-        self._core, self._seals, self._shapes, self._codec, self._threads = core, seals, shapes, codec, pool.count
-        self._scratches = cycle([[Scratch() for _ in range(pool.count)] for _ in range(2)])
-        self.workers = pool
-
-    def start(self, moves: list[Move]) -> Batch:
-        """Called with the lock held. A job for each thread, as handing small blocks over would be most of the work."""
-        if not moves:
-            return Batch([], [])
-        index, spans = self._core.directory.index, self._core.directory.placement.spans
-        blocks = [
-            (index.key[b], spans(source, b), self._shape(index.kind[b].nbytes)) for b, source, _ in moves if source
-        ]
-        count = -(-len(blocks) // self._threads)
-        shares = [blocks[i : i + count] for i in range(0, len(blocks), count)]
-        pairs = zip(shares, next(self._scratches), strict=False)
-        return Batch(moves, [self.workers.submit(partial(self._pack, share, scratch)) for share, scratch in pairs])
-
-    def _shape(self, nbytes: int) -> Geometry:
-        """Any geometry is lossless. A block of an unknown layout is taken for what most are, 16-bit floats."""
-        item_bytes = 2 - nbytes % 2
-        return self._shapes.get(nbytes) or Geometry(1, 1, nbytes // item_bytes, item_bytes)
-
-    def _pack(self, blocks: list[_Block], scratch: Scratch, bench: Bench) -> list[Bytes]:
-        memory = scratch(sum(shape.nbytes + HEADER_BYTES for *_, shape in blocks) + PACKING_BYTES)
-        bench.codec.choice, records = self._codec, []
-        for key, spans, shape in blocks:
-            record = pack_record(bench.codec, key, self._core.arena.read(spans), shape, memory)
-            records.append(self._seals.seal_record(key, record))
-            memory = memory[record.size :]
-        return records
+_QUIET_SECONDS = 30  # A drive that fails again within this time is still the same outage, and is not logged again.
+_SPACE_TRIES = 9
+_FILES_A_TICK = 8  # Whose recency is saved, or whose trash is emptied while blocks keep coming.
 
 
 def _attempt(step: Callable[[], None]) -> BaseException | None:
@@ -111,10 +56,11 @@ class WriteBehind:
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tierkv-write", daemon=True)
         self._busy_since: float | None = None
-        self._next_tick = self._retry_at = 0.0
+        self._next_tick = self._retry_at = self._quiet_until = 0.0
         self._stopping = self._thorough = self._was_short = False
         self._tickets = self.served = 0
         self.unwritten = 0  # Blocks that it had to give up although the cap had room for them.
+        self.left_out = 0  # NORMAL blocks that the tier had no room for.
         self.promise_error: BaseException | None = None  # Why the last round left a deletion or a pin undone.
 
     def start(self) -> None:
@@ -122,11 +68,8 @@ class WriteBehind:
 
     @property
     def batch_bytes(self) -> int:
-        return min(
-            _BATCH_BYTES,
-            *(shelf.room // shelf.budget.shards // 8 for shelf in self._drive.shelves),
-            self._drive.room // 32,
-        )
+        share = min(shelf.space.budget.shard_fill for shelf in self._drive.shelves) // 8
+        return min(_BATCH_BYTES, share, self._drive.room // 24)
 
     @property
     def is_idle(self) -> bool:
@@ -152,7 +95,10 @@ class WriteBehind:
         since, drive, drives = self._busy_since, self._drive, self._drives
         patience = max(self._core.timeout, _TICK) / min(2, len(drives.all))
         if since and not drive.is_stalled and drive.silent_for(since) > patience:
-            _log.warning("The disk under %s has stalled. It takes no blocks until it answers.", drive.path)
+            _log.warning(
+                "The disk under %s has stalled. Blocks that no drive takes are dropped as they leave memory.",
+                drive.path,
+            )
             drive.is_stalled = True
             drives.note_health()
         if drive.is_stalled and any(other.is_healthy for other in drives.all):
@@ -196,13 +142,16 @@ class WriteBehind:
             if self._batch.moves and not drive.error:
                 self._ahead = self._begin_batch()
             self._drives.wake_if_needed()
+            # While more blocks are coming, they are to take the places of the records in the trash.
+            is_busy = self._ahead.moves and ticket == self.served and not (marks or self.promise_error)
+            files = (_FILES_A_TICK if checks else 0) if is_busy else None
         error = promise_error = _attempt(self._claim)
         if not error:
             # A disk with no room for blocks often has room for the rest, so each step is tried whatever the last did.
             errors = [_attempt(partial(self._write, self._batch) if self._batch.moves else self._probe)]
             errors.append(_attempt(lambda: more.append(self.copy_records())))
             steps: list[Callable[[], None]] = [
-                self.empty_trash,
+                partial(self.empty_trash, files),
                 partial(self._pins.save, drive, checks),
                 self.save_roster,
             ]
@@ -235,14 +184,16 @@ class WriteBehind:
         drive, self._busy_since = self._drive, None
         self.note_losses()
         if error:
-            if not drive.error:
+            if time.monotonic() > self._quiet_until:
                 _log.warning(
-                    "The disk under %s takes no writes (%s). The cache serves on, and will try again.",
+                    "The disk under %s takes no writes (%s). It will be tried again. Blocks that no drive takes are "
+                    "dropped as they leave memory.",
                     drive.path,
                     error,
                 )
             self._core.counters.disk_errors += 1
             drive.errors += 1
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
             self._retry_at = 0 if self._tickets > self.served else time.monotonic() + _TICK
         drive.error, drive.is_stalled = error, False
         self._drives.note_health()
@@ -252,7 +203,7 @@ class WriteBehind:
 
     def _claim(self) -> None:
         for shelf in self._drive.shelves:
-            shelf.claim()
+            shelf.folder.claim()
             if shelf.folder.was_remade:
                 shelf.check_files()
                 with self._core.lock:
@@ -269,8 +220,8 @@ class WriteBehind:
             with self._core.lock:
                 entry = self._drives.roster.entry(shelf.folder)
             if entry != shelf.folder.roster:
-                shelf.claim()
-                shelf.folder.record_roster(entry, shelf.cap)
+                shelf.folder.claim()
+                shelf.folder.record_roster(entry, shelf.space.cap)
 
     def _write(self, batch: Batch) -> None:
         """Takes each move out of the batch as it ends it. `check_stall` may take them all meanwhile."""
@@ -283,6 +234,8 @@ class WriteBehind:
                     records.append((entry_of(self._core, move.block, record.size), record))
                     admitted.append(move)
                     sizes.append(size)
+                elif index.key[move.block] and not (index.low[move.block] or self._backlog.wants(move.block)):
+                    self.left_out += 1
             pending[:] = admitted
         try:
             addresses = self.add(records)
@@ -307,16 +260,16 @@ class WriteBehind:
         disk, nbytes = self._directory.tiers.disk, sum(max(record.size, PAGE_BYTES) for _, record in records)
         assert disk is not None
         for tried in range(tries if records else 0):
-            if tried:
+            if tried > 1:
                 with self._core.lock:
                     self.note_losses()
-                    low, more = all(entry.low for entry, _ in records), tried * nbytes * len(self._drives.all)
+                    low, more = all(entry.low for entry, _ in records), (tried - 1) * nbytes * len(self._drives.all)
                     self._directory.placement.make_room(disk, disk.free + more, low)
-            self.empty_trash()
-            shelves = sorted(self._drive.shelves, key=lambda shelf: shelf.used - shelf.room)
-            for shelf in shelves if tried or tries == 1 else shelves[:1]:
+            self.empty_trash() if tried else self._collect_trash()
+            shelves = sorted(self._drive.shelves, key=lambda shelf: shelf.used - shelf.space.room)
+            for shelf in shelves if tried else shelves[:1]:
                 with contextlib.suppress(NoSpaceError):
-                    addresses = shelf.add(records)
+                    addresses = shelf.add(records, self._drive.helpers)
                     self._drive.written_bytes += sum(record.size for _, record in records)
                     return addresses
         if records:
@@ -328,23 +281,20 @@ class WriteBehind:
         moved = any(self.copier.empty_retired(shelf, self.batch_bytes) for shelf in self._drive.shelves)
         return (bool(self._backlog.to_copy) and self.copier.copy_pinned(self.batch_bytes)) or moved
 
-    def empty_trash(self) -> None:
-        drive, drives = self._drive, self._drives
+    def _collect_trash(self) -> None:
         with self._core.lock:
-            drives.hand_out()
-            trash, drive.trash = drive.trash, []
-            shares = {shelf: list[tuple[int, int]]() for shelf in drive.shelves}
-        for record in trash:
-            shares[drives.shelf_of(record[0])].append(record)
-        try:
-            for shelf, share in shares.items():
-                shelf.remove(share)
-        finally:
-            left = [record for share in shares.values() for record in share]
-            removed = sum(size for _, size in trash) - sum(size for _, size in left)
-            with self._core.lock:
-                drive.trash += left
-                drive.trash_bytes -= removed
+            self._drives.hand_out()
+            trash, self._drive.trash, self._drive.trash_bytes = self._drive.trash, [], 0
+            shares = {shelf: list[tuple[int, int]]() for shelf in self._drive.shelves}
+            for record in trash:
+                shares[self._drives.shelf_of(record[0])].append(record)
+        for shelf, share in shares.items():
+            shelf.throw_away(share)
+
+    def empty_trash(self, most_files: int | None = None) -> None:
+        self._collect_trash()
+        for shelf in self._drive.shelves:
+            shelf.empty_trash(most_files)
 
     def _tick(self, thorough: bool) -> None:
         is_due = time.monotonic() >= self._next_tick

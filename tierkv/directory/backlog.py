@@ -26,6 +26,7 @@ class Backlog:
         self.copies: dict[int, int] = {}  # The address of a pinned block's second record, which is on another drive.
         self.to_copy: dict[int, bool] = {}  # Pinned blocks that may lack one, and whether it is being made.
         self.copy_bytes = 0
+        self.keeps_copies = self.has_new_copies = False
         index.on_grow(self._grow)
 
     def _grow(self, size: int) -> None:
@@ -122,8 +123,9 @@ class Backlog:
             self.trash.append((disk.place[block], disk.size[block]))
 
     def want_copy(self, block: int) -> None:
-        if self._tiers.disk and self._tiers.disk.pins[block] and block not in self.copies:
+        if self.keeps_copies and self._tiers.last.pins[block] and block not in self.copies:
             self.to_copy.setdefault(block, False)
+            self.has_new_copies = True
 
     def keep_copy(self, block: int, address: int, is_sound: bool = True) -> None:
         """Takes a second record of the same size as a block's first. One that is not needed goes to the trash."""

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from llvmlite import ir
 
-from tierkv.disk import codec, rice
+from tierkv.disk import codec, rice_decoder
 from tierkv.disk.codec import Method, suits_rice
 from tierkv.disk.lmdb_pages import GARBLED, HEADER, field
 from tierkv.disk.pieces import DIRECT_BYTES, PIECE_BYTES, close_up, place_of, read_apart
@@ -124,7 +124,7 @@ def _decode(pages: Bytes, length: int, nbytes: int, targets: Numbers, memory: By
         return False
     codes = pages[close_up(pages, HEADER_BYTES + items, length) :][: length - HEADER_BYTES - items]
     low, gaps = record[HEADER_BYTES:], (HEADER_BYTES, PIECE_BYTES, HEADER)
-    return rice.decode_with(memory, low, gaps, codes, (rows, width, items), targets, vector)
+    return rice_decoder.decode_with(memory, low, gaps, codes, (rows, width, items), targets, vector)
 
 
 @compiled
@@ -132,7 +132,7 @@ def _read_rows(table: Any, where: Any, pages: Bytes, hasher: Hasher, vector: boo
     """Takes rows until none is left, or until one is for the twin. Returns that, and its length or what is wrong."""
     taken, status, sizes, keys, targets, gate = table
     file, direct, page_bytes, found, ends, tails = where
-    memory = np.empty(rice.scratch_bytes(sizes.max() // 32), np.uint8)  # A row has 16 tokens or more.
+    memory = np.empty(rice_decoder.scratch_bytes(sizes.max() // 32), np.uint8)  # A row has 16 tokens or more.
     while True:
         row = add((signed(taken.ctypes.data), 1))
         if row >= len(status):
@@ -204,7 +204,7 @@ class Batch:
 
 def warm_up(sealed: bool = False) -> None:
     """Loads or compiles the loops now, and those of the codec, so that no request waits for them."""
-    codec.warm_up(rice_decoder=sealed or _hash_functions() == _NO_HASHER)
+    codec.warm_up(decodes_rice=sealed or _hash_functions() == _NO_HASHER)
     batch, nothing = Batch([(bytes(KEY_BYTES), 0, None, None)], gate := Gate()), np.zeros(0, np.uint8)
     batch.take_rest()
     batch.deliver(0, nothing)

@@ -56,11 +56,11 @@ def least_cap(largest_record: int) -> int:
     return cap
 
 
-def share_out(budget: Budget, lengths: Mapping[int, int]) -> tuple[dict[int, int], int]:
+def share_out(budget: Budget, lengths: Mapping[int, int], used: int) -> tuple[dict[int, int], int]:
     """The limit of each file that is to stay, and the bytes that are left for new ones. A file cannot be made smaller.
 
     The other files are to be emptied. Those are the ones that the cap has no place for, and else one that is too large
-    a loss, if there is room for its records beside it.
+    a loss, if the `used` bytes of all the records fit beside it.
     """
     limits, left = dict[int, int](), budget.file_bytes
     for number in sorted(lengths, key=lambda number: -lengths[number]):
@@ -68,7 +68,7 @@ def share_out(budget: Budget, lengths: Mapping[int, int]) -> tuple[dict[int, int
             limits[number] = min(left, max(lengths[number], budget.shard_bytes))
             left -= limits[number]
     too_large = [n for n in limits if lengths[n] > max(SMALL_LOSS, budget.shard_bytes * _MAX_SHARDS // 100)]
-    if too_large and len(limits) == len(lengths) and lengths[too_large[-1]] <= left:
+    if too_large and len(limits) == len(lengths) and used <= _FILL * (budget.file_bytes - lengths[too_large[-1]]):
         del limits[too_large[-1]]
     elif limits and (rest := left % budget.shard_bytes) < budget.shard_bytes // 4:  # Too little for a file of its own.
         limits[next(reversed(limits))] += rest

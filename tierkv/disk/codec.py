@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
-from tierkv.disk import planes, rice
+from tierkv.disk import planes, rice, rice_decoder
 from tierkv.disk.targets import whole
 from tierkv.native.jit import Bytes, inner
 
@@ -133,7 +133,9 @@ class Codec:
             out[:] = payload
         elif method is Method.RICE:
             fits, rows, width = shape.suits_rice and shape.nbytes == out.size, shape.rows, shape.width
-            if not (fits and rice.decode(_frozen(payload), (rows, width, shape.items), whole(out), self.vector)):
+            if not (
+                fits and rice_decoder.decode(_frozen(payload), (rows, width, shape.items), whole(out), self.vector)
+            ):
                 raise ValueError("its runs do not add up to the block")
         elif shape.item_bytes == 1:
             self._decompress(payload, out)
@@ -159,11 +161,11 @@ class Codec:
             raise ValueError(str(error)) from None
 
 
-def warm_up(rice_decoder: bool = True) -> None:
+def warm_up(decodes_rice: bool = True) -> None:
     """Loads or compiles the loops now, so that no request waits for them. A compiled batch has its own Rice decoder."""
     codec = Codec()
     for shape in (Geometry(1, 64, 64, 2), Geometry(1, 64, 63, 2)):
         block, out = np.full(shape.nbytes, 0x3F, np.uint8), np.empty(shape.nbytes + SLACK, np.uint8)
         method, length = codec.encode(block, shape, out)
-        if rice_decoder or method is not Method.RICE:
+        if decodes_rice or method is not Method.RICE:
             codec.decode(method, out[:length], shape, block)

@@ -136,7 +136,7 @@ class Database:
         self.found: dict[bytes, Items] = {}  # What the check read, for whoever takes it.
         self.view, self.page_bytes, self.length = View(0, {}), PAGE_BYTES, 0
         self.kept = KeptOpen(0)
-        self._inode = 0
+        self.attempts = self._inode = 0  # A commit that seems to fail may have been made all the same.
         self._is_named = self._is_sure = True
         if max_bytes is not None and is_blank(path):
             remove(path)
@@ -193,13 +193,14 @@ class Database:
 
     def _write(self, change: Callable[..., object], leaving: Room) -> None:
         with self._environment() as env:
-            if not self._is_sure:  # A commit that failed may have been made all the same.
+            if not self._is_sure:
                 with env.begin() as txn:
                     self.view = View(self.view.commits + 1, self._table_records(txn))
             with env.begin(write=True) as txn:
                 change(txn, *(env.open_db(name, txn=txn) for name in self._tables))
                 self._require_room(env, txn, leaving)
                 self._is_sure = False
+                self.attempts += 1
             with env.begin() as txn:
                 self.view, self._is_sure = View(self.view.commits + 1, self._table_records(txn)), True
         self.check_file()

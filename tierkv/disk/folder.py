@@ -138,24 +138,31 @@ class Folder:
             "close the other, or use a different folder."
         )
 
-    def claim(self) -> bool:
-        """Makes the folder again, with its lock, if either was deleted. Says whether it had to."""
+    def claim(self) -> None:
+        """Makes the folder again, with its lock, if either was deleted. Raises OSError if it cannot be had."""
         assert self._lock is not None
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.stat(self.path / _LOCK), os.fstat(self._lock)):
-                return False
+                return
         if next(place for place in (self.path, *self.path.parents) if place.exists()).stat().st_dev != self.device:
             raise OSError(errno.ENODEV, f"The file system of {self.path} has gone")
         self._make()
-        old = self._lock
+        old, had_other_owner = self._lock, (self.path / _LOCK).exists()
         try:
             self._take_lock(owner=True)
         except FolderError as error:
             raise OSError(errno.EBUSY, str(error)) from None
+        try:
+            if had_other_owner:  # No deletion could reach what that one left, and its files could pass for ours.
+                self._marker = {}
+                self.empty(pins_only=False)
+        except BaseException:
+            self.close()
+            self._lock = old
+            raise
         os.close(old)
         _log.warning("%s was deleted while in use, and has been made again.", self.path)
         self._marker, self.was_remade = {}, True
-        return True
 
     def _make(self) -> None:
         new = [place for place in (self.path, *self.path.parents) if not place.exists()]

@@ -1,22 +1,25 @@
 """All the entries of a file as columns. An object for each would make a million blocks take many seconds to open."""
 
+import ctypes
+import functools
 from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from tierkv.disk.record import ENTRY_FIELDS, DamageError, is_plausible, unpack_entry
 from tierkv.disk.sealing import CHECKSUM_BYTES, Seals
 from tierkv.disk.structure import Items
 from tierkv.keys import Kind
-from tierkv.native.jit import Bytes, Numbers
+from tierkv.native.jit import Bytes, Numbers, compiled, signed
+from tierkv.native.memory import call
 
 NAME_BYTES = 6
 _BODY = NAME_BYTES + CHECKSUM_BYTES
-_CHUNK = 16384  # Entries, so that each step finds them in the processor's cache.
+_CHUNK = 4096  # Entries, so that each step finds them in the processor's cache.
 
 
 class Listing(NamedTuple):
@@ -33,12 +36,29 @@ def _column(rows: Bytes, start: int, dtype: Any) -> NDArray[Any]:
     return column
 
 
+@functools.cache
+def _hash_function() -> int:
+    """The address of XXH3's call, or 0. The wheel exports it, but does not promise to."""
+    library = ctypes.CDLL(getattr(getattr(xxhash, "_xxhash", None), "__file__", None))
+    return ctypes.cast(getattr(library, "XXH3_64bits", None), ctypes.c_void_p).value or 0
+
+
+@compiled
+def _hash_rows(function: int, rows: Bytes, start: int, sums: Numbers) -> None:
+    for i in range(len(sums)):
+        sums[i] = call((function, signed(rows.ctypes.data) + i * rows.shape[1] + start, rows.shape[1] - start))
+
+
 def _check_sums(rows: Bytes) -> NDArray[np.bool_]:
     """A checksum covers the name and the body. This moves the name up to the body, over the checksum."""
-    wanted = _column(rows, NAME_BYTES, ">u8").copy()
+    wanted, sums = _column(rows, NAME_BYTES, ">u8").copy(), np.empty(len(rows), np.uint64)
     _column(rows, CHECKSUM_BYTES, "V6")[:] = _column(rows, 0, "V6").copy()
-    covered = _column(rows, CHECKSUM_BYTES, f"V{rows.shape[1] - CHECKSUM_BYTES}").tolist()
-    sound: NDArray[np.bool_] = np.fromiter(map(xxh3_64_intdigest, covered), np.uint64, len(rows)) == wanted
+    if len(rows) == _CHUNK and _hash_function():  # Fewer would not repay loading the loop.
+        _hash_rows(_hash_function(), np.ascontiguousarray(rows), CHECKSUM_BYTES, sums.view(np.int64))
+    else:
+        covered = _column(rows, CHECKSUM_BYTES, f"V{rows.shape[1] - CHECKSUM_BYTES}").tolist()
+        sums[:] = np.fromiter(map(xxhash.xxh3_64_intdigest, covered), np.uint64, len(rows))
+    sound: NDArray[np.bool_] = sums == wanted
     return sound
 
 

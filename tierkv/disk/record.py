@@ -1,5 +1,6 @@
 """The bytes of a record, which holds a block, and of its entry, which says what the block is."""
 
+import os
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ ENTRY_FIELDS = np.dtype(
         "formats": ["u1", "V16", "V16", "<u4", "<u4", "<u4", "<f8", "?", "?", "u1"],
     }
 )
-_NO_PARENT = bytes(KEY_BYTES)
+_NO_PARENT, VACANT = bytes(KEY_BYTES), b"\xff" * KEY_BYTES
 
 HEADER_BYTES = _HEADER.size
 PACKING_BYTES = HEADER_BYTES + SLACK
@@ -71,6 +72,12 @@ class Entry:
     low: bool
     used_at: float
     record_bytes: int
+
+
+def vacant_entry(record_bytes: int) -> Entry:
+    """For a record that is being written over. No block is its parent, so an opening removes it."""
+    kind = Kind("", "", min(max(record_bytes, 1), MAX_BLOCK_BYTES), False)
+    return Entry(os.urandom(KEY_BYTES), VACANT, kind, 0, True, 0.0, record_bytes)
 
 
 def pack_entry(entry: Entry) -> bytes:

@@ -14,7 +14,7 @@ import lmdb
 from tierkv.disk import database
 from tierkv.disk.folder import Folder
 from tierkv.disk.pinfile import PinFile, PinRecord, read_pins
-from tierkv.disk.record import DamageError, Entry
+from tierkv.disk.record import VACANT, DamageError, Entry
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Scratch
@@ -79,6 +79,8 @@ def _copy_records(reader: Shard, writer: Shard, result: Rekeyed) -> None:
         try:
             if entry is None:
                 raise DamageError("its entry is unreadable")
+            if entry.parent == VACANT:
+                continue
             record = reader.seals.open_record(entry.key, reader.read(serial, entry.record_bytes, scratch))
         except DamageError:
             result.damaged += 1

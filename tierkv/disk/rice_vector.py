@@ -1,4 +1,4 @@
-"""The twins of the Rice codec's two inner loops for AVX-512 VBMI2. They take 64 items a step, and give the same bytes.
+"""The twins of the Rice codec's two inner loops for AVX-512. They take 64 items a step, and give the same bytes.
 
 Each declines, with `DECLINED`, what it cannot do exactly as the portable loop does.
 """
@@ -13,7 +13,8 @@ from tierkv.native.jit import WORD, Bytes, has_features, inner, instruction, loa
 from tierkv.native.memory import llvm, prefetch, read, write
 
 DECLINED = -2
-AVAILABLE = has_features("avx512bw", "avx512vbmi2", "bmi2")
+CAN_WRITE = has_features("avx512bw", "bmi2")
+CAN_READ = CAN_WRITE and has_features("avx512vbmi2")
 RUN_STEP = 512  # Eight planes of odd bits, each a whole vector.
 
 _DISTANCES = (2, 3, 1, 4, 5, 6, 7, 0, 8, 9, 10, 11, 12, 13)  # By rank.

@@ -62,7 +62,8 @@ class Roster:
             has_own_pins = any(tables[folder].get(other) for other in ids.values() if other != name)
             news._owed[folder] = Missed.NOTHING if missed == Missed.PINS and has_own_pins else missed
             is_taken = name in self._ids.values() or name in news._ids.values()  # As by a copy of a folder.
-            news._ids[folder] = name if name and not is_taken else secrets.token_hex(8)
+            # One that catches up takes a new id, since a folder that is absent now may still have a note of the old.
+            news._ids[folder] = name if name and not (is_taken or missed) else secrets.token_hex(8)
             news._mounts[str(folder.path)] = _mount_of(folder.path)
         news._missed |= dict.fromkeys(news._ids.values(), Missed.NOTHING)
         return news
@@ -75,7 +76,7 @@ class Roster:
             folder.empty(pins_only=self._owed[folder] == Missed.PINS)
 
     def leave_out(self, folder: Folder) -> None:
-        self._missed[self._ids.pop(folder)] = self._owed[folder]
+        del self._ids[folder]
 
     def join(self, news: "Roster") -> None:
         for name, missed in news._missed.items():

@@ -1,13 +1,15 @@
 """One file of records, under serial numbers.
 
 Serial numbers, not block keys, name the records: a batch then lands on a few neighbouring tree pages, and the
-removal of an old record can never hit a newer one of the same block.
+removal of an old record can never hit a newer one of the same block. A record that replaces another takes its serial.
 """
 
+import contextlib
 import errno
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +21,12 @@ from tierkv.disk import pieces
 from tierkv.disk.database import PAGE_BYTES, Database, Room, punch_hole
 from tierkv.disk.listing import NAME_BYTES, Listing, list_entries
 from tierkv.disk.lmdb_pages import HEADER, PADDING
+from tierkv.disk.overwriting import Piece, overwrite
 from tierkv.disk.pieces import PIECE_BYTES
-from tierkv.disk.record import DamageError, Entry, pack_entry, unpack_entry
+from tierkv.disk.record import DamageError, Entry, pack_entry, unpack_entry, vacant_entry
 from tierkv.disk.sealing import KEY_ID_BYTES, Seals
 from tierkv.disk.structure import ENTRIES, PIECES, require_sound
-from tierkv.disk.workers import Scratch
+from tierkv.disk.workers import Scratch, Workers
 from tierkv.keys import Kind
 from tierkv.native.jit import Bytes, Numbers
 
@@ -46,6 +49,21 @@ def footprint(record_bytes: int, kind: Kind, seals: Seals) -> int:
 
 def _name(serial: int) -> bytes:
     return serial.to_bytes(NAME_BYTES, "big")
+
+
+def _cut(record: Bytes) -> list[Bytes]:
+    return [record[start : start + PIECE_BYTES] for start in range(0, record.size, PIECE_BYTES)]
+
+
+@contextlib.contextmanager
+def _unreadable_is_damage() -> Iterator[None]:
+    """Else one bad sector would stop every removal, and so every write, for good."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        raise DamageError(str(error)) from None
 
 
 class Located(NamedTuple):
@@ -131,46 +149,98 @@ class Shard:
         """Reads one record into `scratch`, for the tools. No one may remove the record meanwhile."""
         return read_record(self.locate([serial]), most_bytes, scratch)
 
-    def _check_headers(self, serials: Sequence[int]) -> Numbers:
-        """Returns the first page and the size of each piece."""
-        try:
-            where, spare = self.locate(serials), np.empty(HEADER + PADDING, np.uint8)
-            outcome = pieces.check_headers(where.file, self._page_bytes, where.sound_pieces(), spare)
+    def _sound(self, serials: Sequence[int]) -> Located:
+        with _unreadable_is_damage():
+            (where := self.locate(serials)).sound_pieces()
+        return where
+
+    def _check_headers(self, where: Located, found: Numbers) -> None:
+        """Of pieces that LMDB is about to free."""
+        with _unreadable_is_damage():
+            outcome = pieces.check_headers(where.file, self._page_bytes, found, np.empty(HEADER + PADDING, np.uint8))
             require_sound(outcome, "the header of a piece")
-            return where.found
-        except OSError as error:
-            if error.errno != errno.EIO:
-                raise
-            raise DamageError(str(error)) from None  # Else one bad sector would stop every removal for good.
+
+    def _put_entry(self, txn: lmdb.Transaction, entries: Any, serial: int, entry: Entry, key_id: bytes = b"") -> None:
+        name = _name(serial)
+        txn.put(name, self.seals.seal_value(b"entry", name, pack_entry(entry), key_id), db=entries)
 
     def add(self, records: Sequence[tuple[Entry, Bytes]]) -> range:
         """Writes all or none, and returns their serials."""
         serials = range(self.last_serial + 1, self.last_serial + 1 + len(records))
-        self._check_headers(serials)  # Of pieces that have lost their entry, and are about to be replaced.
-
-        def put(txn: lmdb.Transaction, entries: Any, parts: Any) -> None:
-            for serial, (entry, record) in zip(serials, records, strict=True):
-                name = _name(serial)
-                value = self.seals.seal_value(b"entry", name, pack_entry(entry), record[:KEY_ID_BYTES].tobytes())
-                txn.put(name, value, db=entries)
-                for number, start in enumerate(range(0, record.size, PIECE_BYTES)):
-                    txn.put(name + number.to_bytes(2, "big"), record.data[start : start + PIECE_BYTES], db=parts)
-
-        self.database.write(put, Room.TO_REMOVE)
+        where = self._sound(serials)  # Pieces that have lost their entry, or those of a commit that seemed to fail.
+        self._put(serials, records, where, set(), [])
         self.last_serial += len(records)
-        if any(record.size >= pieces.DIRECT_BYTES for _, record in records):
-            self._drop_pages(serials)
         return serials
 
-    def _drop_pages(self, serials: Sequence[int]) -> None:
+    def replace(self, serials: Sequence[int], records: Sequence[tuple[Entry, Bytes]], helpers: Workers) -> None:
+        """Puts records in the place of others. If it raises, those must still be removed.
+
+        The old entries are first made orphans, so that a crash leaves nothing that could be taken for a block.
+        """
+        where, overwritten, rows = self._sound(serials), list[Piece](), set[int]()
+        last_page = self.database.length // self._page_bytes
+        for (_, record), (start, end) in zip(records, where.ends.tolist(), strict=True):
+            for row, (first, size), piece in zip(
+                range(start, end), where.found[start:end].tolist(), _cut(record), strict=False
+            ):
+                if size == piece.size >= pieces.DIRECT_BYTES and 2 <= first < last_page - size // self._page_bytes:
+                    overwritten.append((first, piece))
+                    rows.add(row)
+
+        def make_orphans(txn: lmdb.Transaction, entries: Any, _: Any) -> None:
+            for serial, (start, end) in zip(serials, where.ends.tolist(), strict=True):
+                self._put_entry(txn, entries, serial, vacant_entry(int(where.found[start:end, 1].sum())))
+
+        self.database.write(make_orphans, Room.TO_RECLAIM)
+        writes = overwrite(self.database.open(os.O_WRONLY), self._page_bytes, overwritten, helpers)
+        try:
+            self._put(serials, records, where, rows, writes)
+        finally:
+            wait(writes)
+
+    def _put(
+        self,
+        serials: Sequence[int],
+        records: Sequence[tuple[Entry, Bytes]],
+        old: Located,
+        overwritten: Set[int],
+        writes: list[Future[None]],
+    ) -> None:
+        """`overwritten` has the rows of the `old` pieces that `writes` are replacing. LMDB is given the rest."""
+        self._check_headers(old, np.delete(old.found, list(overwritten), axis=0))
+
+        def put(txn: lmdb.Transaction, entries: Any, parts: Any) -> None:
+            for serial, (entry, record), (start, end) in zip(serials, records, old.ends.tolist(), strict=True):
+                self._put_entry(txn, entries, serial, entry, record[:KEY_ID_BYTES].tobytes())
+                name, cut = _name(serial), _cut(record)
+                for number, piece in enumerate(cut):
+                    if start + number >= end or start + number not in overwritten:
+                        txn.put(name + number.to_bytes(2, "big"), piece.data, db=parts)
+                for number in range(len(cut), end - start):
+                    _delete_piece(name, number, txn, entries, parts)
+            for write in writes:
+                write.result()
+
+        self.database.write(put, Room.TO_REMOVE)
+        if any(record.size >= pieces.DIRECT_BYTES for _, record in records):
+            with contextlib.suppress(OSError):
+                self._drop_pages(serials, set(old.found[list(overwritten), 0].tolist()))
+
+    def _drop_pages(self, serials: Sequence[int], uncached: Set[int]) -> None:
         """Takes these records from the page cache. Their reads will be direct, so they would only crowd it."""
-        found = (where := self.locate(serials)).sound_pieces()
-        if (starts := found[found[:, 0] > 0, 0] * self._page_bytes).size:
-            start, end = int(starts.min()), int(starts.max()) + HEADER + PIECE_BYTES
+        where, spans = self.locate(serials), list[list[int]]()
+        for first, size in sorted(where.sound_pieces().tolist()):
+            if first and first not in uncached:
+                start, end = first * self._page_bytes, first * self._page_bytes + HEADER + size
+                if not spans or start > spans[-1][1] + pieces.STRIDE:
+                    spans.append([start, end])
+                spans[-1][1] = end + -end % self._page_bytes
+        for start, end in spans:
             os.posix_fadvise(where.file, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def remove(self, serials: Sequence[int]) -> None:
-        found = self._check_headers(serials)
+        where = self._sound(serials)
+        self._check_headers(where, found := where.found)
         self._remove(serials)
         if self.is_retired and (runs := found[found[:, 0] > 0].tolist()):
             opened = self.database.open(os.O_WRONLY)
@@ -203,7 +273,7 @@ class Shard:
                 except DamageError:
                     continue  # The next scan counts it.
                 entry = Entry(old.key, old.parent, old.kind, old.end, low, used_at, old.record_bytes)
-                txn.put(name, self.seals.seal_value(b"entry", name, pack_entry(entry), key_id), db=entries)
+                self._put_entry(txn, entries, serial, entry, key_id)
 
         self.database.write(rewrite, Room.TO_RECLAIM)
 

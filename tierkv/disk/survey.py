@@ -12,7 +12,7 @@ import numpy as np
 from tierkv.disk.database import Database, is_blank
 from tierkv.disk.folder import Folder
 from tierkv.disk.pinfile import read_pins
-from tierkv.disk.record import DamageError, Entry, unpack_record
+from tierkv.disk.record import VACANT, DamageError, Entry, unpack_record
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Bench
@@ -93,10 +93,12 @@ def _visit(file: Path, visit: Callable[[Path], None], result: Survey) -> None:
     try:
         if not is_blank(file):
             visit(file)
-    except DamageError as error:
+    except (DamageError, OSError) as error:
+        if result.in_use and not os.path.exists(file):
+            return  # Its owner has moved its records to other files.
+        if isinstance(error, OSError):
+            raise FolderError(f"Cannot read {file}: {error.strerror}.") from None
         result.problems.append(f"{file.name}: the file is damaged: {error}")
-    except OSError as error:
-        raise FolderError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def _sound_entries(shard: Shard, result: Survey, read_records: bool) -> Iterator[Entry]:
@@ -105,6 +107,8 @@ def _sound_entries(shard: Shard, result: Survey, read_records: bool) -> Iterator
         try:
             if entry is None:
                 raise DamageError("its entry is unreadable")
+            if entry.parent == VACANT:
+                continue
             if read_records:
                 record = shard.seals.open_record(entry.key, shard.read(serial, entry.record_bytes, bench.scratch))
                 unpack_record(bench.codec, entry.key, record, np.empty(entry.kind.nbytes, np.uint8))
