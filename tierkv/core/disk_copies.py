@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from itertools import islice, zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import lmdb
 
@@ -14,7 +14,7 @@ from tierkv.core.disk_drives import Drive, Drives
 from tierkv.disk.database import CORRUPTION, PAGE_BYTES
 from tierkv.disk.record import Entry
 from tierkv.disk.shard import footprint, read_record
-from tierkv.disk.shelf import NoSpaceError, Shelf, file_of
+from tierkv.disk.shelf import NoSpaceError, Record, Shelf, file_of
 from tierkv.disk.workers import Scratch
 from tierkv.native.jit import Bytes
 
@@ -26,16 +26,21 @@ _LOOKED_AT = 4096
 _READ_SECONDS = 0.25  # A writer waits no longer for another drive, or it would seem to have stalled itself.
 
 
+class _Place(NamedTuple):
+    address: int
+    size: int
+
+
 def partners(drives: Drives, home: Drive) -> list[Drive]:
     """Where the second copy of a record may go: on another device if there is one."""
     others = [drive for drive in drives.all if drive is not home and drive.is_healthy]
     return [drive for drive in others if drive.device != home.device] or others
 
 
-def _read(shelf: Shelf, address: int, most_bytes: int, _: object = None) -> Bytes | None:
+def _read(shelf: Shelf, place: _Place, _: object = None) -> Bytes | None:
     """None for a record that is damaged. Its checksum goes with it, and is looked at when the block is read."""
     try:
-        return read_record(shelf.locate([address]), most_bytes, Scratch()).copy()
+        return read_record(shelf.locate([place.address]), place.size, Scratch()).copy()
     except CORRUPTION:
         return None
     except OSError as error:
@@ -62,32 +67,44 @@ class Copier:
         self._placement, self._backlog = core.directory.placement, core.directory.backlog
         assert core.directory.tiers.disk is not None
         self._disk = core.directory.tiers.disk
+        self._leased: dict[int, _Place] = {}
         self._leaving: dict[Shelf, list[int]] = {}  # Blocks in retired files, with the pinned ones last.
 
-    def _lease(self, blocks: Iterable[int], most_bytes: int) -> dict[int, int]:
-        """The first few, with their addresses."""
-        taken = {}
+    def _lease(self, blocks: Iterable[int], most_bytes: int) -> dict[int, _Place]:
+        """The first few, until `let_go`."""
         for block in blocks:
             self._placement.lease(self._disk, block)
-            taken[block] = self._disk.place[block]
+            self._leased[block] = _Place(self._disk.place[block], self._disk.size[block])
             if (most_bytes := most_bytes - max(self._disk.size[block], PAGE_BYTES)) <= 0:
                 break
-        return taken
+        return dict(self._leased)
+
+    def let_go(self) -> None:
+        """Called with the lock held, and by others too if the drive stalls. What is written after that is trash."""
+        while self._leased:
+            block, _ = self._leased.popitem()
+            if self._backlog.to_copy.get(block):
+                self._backlog.to_copy[block] = False
+            self._placement.unlease(self._disk, block)
+
+    def _is_current(self, block: int) -> bool:
+        return block in self._leased and self._is_at(block, self._leased[block].address)
 
     def _is_at(self, block: int, address: int) -> bool:
         return self._disk.place[block] == address and bool(self._placement.index.where[block] & self._disk.bit)
 
-    def _labelled(self, taken: dict[int, int], read: dict[int, Bytes | None]) -> dict[int, tuple[Entry, Bytes]]:
+    def _labelled(self, read: dict[int, Bytes | None]) -> dict[int, Record]:
         """Gives up the records that could not be read."""
-        records, seals = {}, self._drive.shelves[0].seals
+        records, seals, kind = {}, self._drive.shelves[0].seals, self._placement.index.kind
         with self._core.lock:
-            for block, record in read.items():
-                size = record is not None and footprint(record.size, self._placement.index.kind[block], seals)
-                if record is not None and size == self._disk.size[block] and self._is_at(block, taken[block]):
-                    records[block] = entry_of(self._core, block, record.size), record
-                elif self._is_at(block, taken[block]):
+            for block in filter(self._is_current, read):
+                if (record := read[block]) is None or footprint(record.size, kind[block], seals) != self._disk.size[
+                    block
+                ]:
                     self._placement.lose(self._disk, block)
                     self._core.counters.damaged_blocks += 1
+                else:
+                    records[block] = entry_of(self._core, block, record.size), record
         return records
 
     def empty_retired(self, shelf: Shelf, batch_bytes: int) -> bool:
@@ -108,14 +125,13 @@ class Copier:
                 b for b in popped if file_of(disk.place[b]) in shelf.space.retired and self._is_at(b, disk.place[b])
             )
             taken = self._lease((block for block in there if not disk.leases[block]), batch_bytes)
-            sizes = {block: disk.size[block] for block in taken}
         try:
-            records = self._labelled(taken, {b: _read(shelf, address, sizes[b]) for b, address in taken.items()})
-            self._move(shelf, taken, records)
+            self._move(shelf, taken, self._labelled({block: _read(shelf, place) for block, place in taken.items()}))
         except (OSError, lmdb.Error) as error:
             shelf.space.keep_files(error)
         finally:
-            self._release(taken)
+            with self._core.lock:
+                self.let_go()
         return bool(taken)
 
     def _drop_copies(self, shelf: Shelf) -> None:
@@ -123,31 +139,26 @@ class Copier:
         for block in [b for b, address in self._backlog.copies.items() if file_of(address) in shelf.space.retired]:
             self._backlog.drop_copy(block)
 
-    def _move(self, shelf: Shelf, taken: dict[int, int], records: dict[int, tuple[Entry, Bytes]]) -> None:
+    def _move(self, shelf: Shelf, taken: dict[int, _Place], records: dict[int, Record]) -> None:
         try:
             addresses = self._drive.writer.add(list(records.values()), tries=2)
         except NoSpaceError:
-            addresses = []
+            return self._leave_behind(shelf, records)
         with self._core.lock:
-            for block, address in zip(records, addresses, strict=False):
+            for block, address in zip(records, addresses, strict=True):
                 # A reader that has begun meanwhile keeps the old record. The block is moved on the next pass.
-                moves = self._is_at(block, taken[block]) and self._disk.leases[block] == 1
-                self._backlog.trash.append((taken[block] if moves else address, self._disk.size[block]))
-                self._disk.place[block] = address if moves else self._disk.place[block]
-            if records and not addresses:
-                if not shelf.space.is_above_cap:
-                    raise OSError("its other files are full")
-                if any(self._disk.pins[block] for block in records):
-                    raise OSError("its pinned blocks do not fit the new files")
-                _log.warning("%d blocks in %s could not be moved to the new files.", len(records), shelf.folder.path)
-                self._core.counters.damaged_blocks += len(records)
-                for block in records:
-                    self._placement.lose(self._disk, block)
+                if self._is_current(block) and self._disk.leases[block] == 1:
+                    self._disk.place[block], address = address, taken[block].address
+                self._backlog.trash.append((address, taken[block].size))
 
-    def _release(self, taken: Iterable[int]) -> None:
+    def _leave_behind(self, shelf: Shelf, blocks: Iterable[int]) -> None:
+        """Blocks that find no room are given up only for the sake of the cap, and never if they are pinned."""
         with self._core.lock:
-            for block in taken:
-                self._placement.unlease(self._disk, block)
+            blocks = list(filter(self._is_current, blocks))
+            if not shelf.space.is_above_cap or any(self._disk.pins[block] for block in blocks):
+                raise OSError("its pinned blocks do not fit the new files")
+            _log.warning("%d blocks in %s could not be moved to the new files.", len(blocks), shelf.folder.path)
+            self._core.counters.damaged_blocks += self._core.directory.spilling.lose_all(self._disk, blocks)
 
     def _wanted_here(self) -> Iterable[int]:
         disk, drives, to_copy = self._disk, self._drives, self._backlog.to_copy
@@ -164,11 +175,11 @@ class Copier:
         backlog, drives = self._backlog, self._drives
         with self._core.lock:
             taken, futures = self._lease(self._wanted_here(), batch_bytes), {}
-            for block, address in taken.items():
-                read = partial(_read, drives.shelf_of(address), address, self._disk.size[block])
-                futures[block] = drives.drive_of(address).readers.workers.submit(read)
+            for block, place in taken.items():
+                read = partial(_read, drives.shelf_of(place.address), place)
+                futures[block] = drives.drive_of(place.address).readers.workers.submit(read)
         try:
-            records = self._labelled(taken, _results(futures))
+            records = self._labelled(_results(futures))
             try:
                 addresses = self._drive.writer.add(list(records.values()))
             except NoSpaceError:
@@ -176,16 +187,16 @@ class Copier:
                 _log.warning("%s has no room for a second copy of %d pinned blocks.", self._drive.path, len(records))
             with self._core.lock:
                 for block, address in zip_longest(records, addresses):
-                    is_current = self._is_at(block, taken[block])
-                    if address:
-                        backlog.keep_copy(block, address, is_current)
-                    if is_current:
+                    if self._is_current(block):
                         backlog.to_copy.pop(block, None)
+                    if address and self._is_current(block):
+                        backlog.keep_copy(block, address)
+                    elif address:
+                        backlog.trash.append((address, taken[block].size))
                 backlog.has_new_copies |= bool(records and backlog.to_copy)
         finally:
             with self._core.lock:
-                backlog.to_copy |= dict.fromkeys(taken.keys() & backlog.to_copy.keys(), False)
-                self._release(taken)
+                self.let_go()
         return bool(records)
 
 

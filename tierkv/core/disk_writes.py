@@ -102,6 +102,7 @@ class WriteBehind:
             drive.is_stalled = True
             drives.note_health()
         if drive.is_stalled and any(other.is_healthy for other in drives.all):
+            self.copier.let_go()
             for batch in (self._batch, self._ahead):
                 if all(job.done() for job in batch.jobs):
                     self._give_back(batch)

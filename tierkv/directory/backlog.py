@@ -127,11 +127,11 @@ class Backlog:
             self.to_copy.setdefault(block, False)
             self.has_new_copies = True
 
-    def keep_copy(self, block: int, address: int, is_sound: bool = True) -> None:
+    def keep_copy(self, block: int, address: int) -> None:
         """Takes a second record of the same size as a block's first. One that is not needed goes to the trash."""
         disk = self._tiers.disk
         assert disk is not None
-        if is_sound and disk.pins[block] and block not in self.copies:
+        if disk.pins[block] and block not in self.copies:
             self.copies[block] = address
             self.copy_bytes += disk.size[block]
             self.to_copy.pop(block, None)

@@ -219,15 +219,25 @@ class Database:
             os.truncate(self.path, 0)
             self.length = 0
         size = max(self.max_bytes - self.max_bytes % PAGE_BYTES, PAGE_BYTES)
-        env = self.kept.take(self, size) or lmdb.open(
-            str(self.path), size, subdir=False, lock=False, readahead=False, mode=0o600, max_dbs=2, lib_version=0
-        )
+        env = self.kept.take(self, size) or self._open_to_write(size)
         try:
             yield env
         except BaseException:
             env.close()
             raise
         self.kept.keep(self, size, env)
+
+    def _open_to_write(self, size: int) -> lmdb.Environment:
+        """It first reads from the device itself. A dead one then gives an error, and not a signal in LMDB's map."""
+        opened = self.open()
+        try:
+            os.preadv(opened.direct, [mmap.mmap(-1, self.page_bytes)], 0)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # The device has larger blocks than the file's pages.
+                raise
+        return lmdb.open(
+            str(self.path), size, subdir=False, lock=False, readahead=False, mode=0o600, max_dbs=2, lib_version=0
+        )
 
     def _require_room(self, env: lmdb.Environment, txn: lmdb.Transaction, leaving: Room) -> None:
         """LMDB does not say how many pages it could still give out, so this takes them and gives them back."""

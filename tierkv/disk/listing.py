@@ -40,7 +40,7 @@ def _column(rows: Bytes, start: int, dtype: Any) -> NDArray[Any]:
 def _hash_function() -> int:
     """The address of XXH3's call, or 0. The wheel exports it, but does not promise to."""
     library = ctypes.CDLL(getattr(getattr(xxhash, "_xxhash", None), "__file__", None))
-    return ctypes.cast(getattr(library, "XXH3_64bits", None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(library, "XXH3_64bits", 0), ctypes.c_void_p).value or 0
 
 
 @compiled

@@ -282,7 +282,7 @@ class Shelf:
         """Even a removal needs free pages, so a batch that finds none in the file or on the disk is halved."""
         if not (shard := self.shards.get(number)):
             return
-        shard.is_retired = number in self.space.retired
+        shard.is_retired, is_removal = number in self.space.retired, change is Shard.remove
         shard.database.max_bytes, shard.database.kept = self.space.limit_to_change(number, may_grow), self.kept
         try:
             change(shard, items)
@@ -294,9 +294,9 @@ class Shelf:
                 self._change(number, change, items[len(items) // 2 :])
             elif not isinstance(error, lmdb.MapFullError):
                 raise
-            elif change is Shard.remove and not may_grow:  # The pages kept back lay beyond a limit that is lower now.
+            elif is_removal and not may_grow:  # The pages kept back lay beyond a limit that is lower now.
                 self._change(number, change, items, may_grow=True)
-            elif change is Shard.remove:
+            elif is_removal:
                 self._lose(number, shard.database.path, error)
         self.answered_at = time.monotonic()
 
