@@ -18,7 +18,7 @@ import transformers
 
 from benchmarks.measuring import report, require
 from tests.engines.vllm_server import MODEL, Server, tierkv_flags
-from tierkv.daemon import control
+from tierkv.cli.reaching import running_cache
 
 CHATS, TURNS, DOCUMENT, QUESTION, ANSWER = 4, 3, 2048, 24, 8
 PAGES = 100  # Of 32 tokens: one and a half chats, so that each turn finds its own pushed out.
@@ -70,7 +70,7 @@ class Race:
             self.servers[name].send_signal(signal.SIGCONT)
             results[name] = timed_request(self.servers[name], prompt)
             if name in self.folders:  # Else a paused server would leave its writes for its next turn.
-                control.ask(self.folders[name] / "replica-0", "flush")
+                running_cache(str(self.folders[name])).flush()
             self.servers[name].send_signal(signal.SIGSTOP)
         return results
 

@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tierkv.client.wire import ROOT
-from tierkv.core.feed import Feed
 from tierkv.errors import ConfigError, DiskError, Error, InputError
 from tierkv.service.callers import RefusalError
 from tierkv.service.gateway.app import Gateway
@@ -61,7 +60,7 @@ def make_app(hub: Hub, settings: ServiceSettings, gateway: Gateway | None = None
         redirect_slashes=False,
         swagger_ui_parameters={"validatorUrl": None},  # Else the page would send the API's address to swagger.io.
     )
-    app.state.hub, app.state.meter, app.state.events = hub, Meter(hub), Feed(hub.core)
+    app.state.hub, app.state.meter, app.state.events = hub, Meter(hub), hub.cache.feed
     for module in (prefixes, pins, pages, shipping):
         app.include_router(module.router, prefix=ROOT, responses=_REFUSALS)
     app.include_router(watching.router, responses=_REFUSALS)

@@ -1,23 +1,28 @@
 """A request's body: JSON, or a line of JSON with bytes after it."""
 
+import asyncio
 import codecs
+import re
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from tierkv.client.wire import BINARY
 from tierkv.errors import InputError
 from tierkv.native.jit import Bytes
 from tierkv.service.callers import RefusalError
 from tierkv.service.gateway.bodies import schema
-from tierkv.service.questions import Question, Scoped
+from tierkv.service.questions import Question, Scoped, TokenIds
 from tierkv.sizes import MIB
 
-MAX_JSON_BYTES = 4 * MIB  # It is parsed on the event loop.
-_MAX_FIELDS = 2**14
+MAX_JSON_BYTES = 4 * MIB
+# The parser holds the GIL, so a thread would not help. Token ids go in slices, and the rest must be little.
+_MAX_FIELDS, _MAX_VALUES, _SLICE_BYTES = 2**14, 2**16, 2**16
+_TOKENS = re.compile(rb'"tokens"\s{0,64}:\s{0,64}\[')
+_IDS = TypeAdapter[list[int]](Annotated[TokenIds, Field(min_length=1)])
 _FORM = f"A body with bytes needs the Content-Type {BINARY}, and with that its JSON must be on one line."
 _EXPIRY = 'expiry must be {"sliding": SECONDS} with more than 0, {"until": "2099-01-01T00:00:00Z"}, or null.'
 
@@ -44,6 +49,7 @@ class Body:
         self._chunks, self._rest = chunks, memoryview(b"")
         self._binary = headers.get("content-type", "").partition(";")[0].strip().lower() == BINARY
         self._left = stated_length(headers)
+        self._ids: NDArray[np.uint32] | None = None
         if "upgrade" in headers:  # The server's parser drops the body of such a request.
             raise InputError("This service speaks HTTP/1.1 only. Send the request with no Upgrade header.")
 
@@ -69,6 +75,11 @@ class Body:
                 raise RefusalError(413, "InputError", f"{message} {_FORM}")
         if text.count(b":") > _MAX_FIELDS:  # Each that is wrong takes long to describe.
             raise RefusalError(413, "InputError", f"The JSON of a request may have {_MAX_FIELDS:,} fields, or colons.")
+        if len(text) > _SLICE_BYTES:
+            await self._take_ids(text)
+            if text.count(b",") + text.count(b"[") + text.count(b"{") > _MAX_VALUES:
+                message = f"Besides its token ids, the JSON of a request may have {_MAX_VALUES:,} values."
+                raise RefusalError(413, "InputError", message)
         try:
             return kind.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
@@ -80,7 +91,27 @@ class Body:
             hint = f" {_FORM}" if first["type"] == "json_invalid" and (self._binary or b"}\n" in text) else ""
             raise InputError(f"{place or 'The body'}: {first['msg'][:300]}.{hint}") from None
 
+    async def _take_ids(self, text: bytearray) -> None:
+        """Parses a long list of tokens a slice at a time, and leaves their count in its place."""
+        if not (found := _TOKENS.search(text)) or (end := text.find(b"]", found.end())) - found.end() < _SLICE_BYTES:
+            return
+        parts, start = [], found.end()
+        while start <= end:
+            stop = text.find(b",", start + _SLICE_BYTES, end) % (end + 1) if start + _SLICE_BYTES < end else end
+            try:
+                parts.append(np.array(_IDS.validate_json(b"[" + text[start:stop] + b"]", strict=True), "<u4"))
+            except ValidationError as error:
+                raise InputError(f"tokens: {error.errors(include_input=False)[0]['msg'][:300]}.") from None
+            start = stop + 1
+            await asyncio.sleep(0)
+        self._ids = np.concatenate(parts)
+        text[found.end() - 1 : end + 1] = b"%d" % len(self._ids)
+
     async def tokens(self, question: Scoped) -> list[int] | NDArray[np.uint32]:
+        if self._ids is not None:
+            if question.tokens != len(self._ids):
+                raise InputError("The body gives tokens twice.")
+            return self._ids
         if isinstance(question.tokens, int):
             return (await self.read(4 * question.tokens, f"the {question.tokens:,} tokens")).view("<u4")
         return question.tokens or []

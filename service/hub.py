@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from tierkv.cipher import Keyring
 from tierkv.clock import Deadline
-from tierkv.core.catalog import Catalog
 from tierkv.core.core import Core
 from tierkv.core.sizing import Sizing
+from tierkv.daemon.cache import Cache
 from tierkv.directory.quotas import Quota
 from tierkv.disk.budget import Budget
 from tierkv.disk.folder import Folder
@@ -23,7 +23,7 @@ from tierkv.gpu.device import Device
 from tierkv.keys import KeyMaker, Tokens
 from tierkv.layout import Layout
 from tierkv.results import Pin
-from tierkv.service.buffers import Buffers
+from tierkv.service.buffers import Allowance, Buffers
 from tierkv.service.callers import Caller
 from tierkv.service.questions import Shape
 from tierkv.service.settings import ServiceSettings
@@ -93,13 +93,15 @@ class Hub:
         self.max_block = service.max_block or min(_LARGEST_BLOCK, disk // (8 * len(settings.paths) or 1) or memory)
         page = min(max(1 << (max(memory or disk, _PAGES) // _PAGES).bit_length() - 1, 64), 64 * KIB)
         quotas = _quotas(service, Budget.of(disk, self.max_block).record_bytes if disk else memory)
-        self.settings, self._quotas = settings, quotas
-        self.keyring = Keyring(settings.encryption_keys) if settings.encryption_keys else None
-        self.core = Core(settings, Sizing(page, self.max_block, page), device=device, quotas=quotas)
+        self.settings = settings
+        sizing, is_mapped = Sizing(page, self.max_block, page), bool(service.socket)
+        self.core = Core(settings, sizing, device=device, quotas=quotas, shared_arena=is_mapped)
+        self.cache = Cache(self.core, settings.encryption_keys, self._admit)
         self.store = Store(self.core, is_owner=False)  # For calls that name no layout.
-        self.catalog = Catalog(self.core)
+        self.catalog = self.cache.catalog
         self.draining = False
         self.buffers = Buffers()
+        self.sending, self.receiving = (defaultdict[Caller, Allowance](Allowance) for _ in range(2))
         self._guests = defaultdict[Caller, OrderedDict[Shape, Guest]](OrderedDict)
         # Made only when needed. With a share for each tenant, the admin and the service, none waits for another's.
         self._threads = ThreadPoolExecutor((len(quotas) + 2) * service.max_requests, "tierkv-request")
@@ -132,21 +134,15 @@ class Hub:
     def shapes(self, caller: Caller) -> list[Shape]:
         """Those that the caller has used lately, or for an admin those that anyone has."""
         chosen = self._guests.values() if caller.admin else [self._guests[caller]]
-        return list(dict.fromkeys(shape for guests in chosen for shape in reversed(guests)))
+        mapped = [Shape.model_validate_json(json.dumps(one)) for one in self.cache.layouts() if caller.admin]
+        return list(dict.fromkeys([*(shape for guests in chosen for shape in reversed(guests)), *mapped]))
 
-    def tenants(self, caller: Caller, named: str | None) -> list[str | None]:
-        """What a tenant's name stands for in a deletion or an export. None is all, and `acme` has `acme/alice`."""
-        if named is None and caller.admin:
-            return [None]
-        name = caller.scope(named or "")
-        users = self.catalog.tenants() if name in self._quotas else ()
-        return [name, *(user for user in users if user.startswith(f"{name}/"))]
-
-    def delete(self, model: str | None, tenants: list[str | None]) -> int:
-        """The directory takes an account's users with it, in one pass. A shared tier must be told each name."""
-        if not self.core.remote:
-            return self.core.delete(None, model, tenants[0])
-        return sum(self.core.delete(None, model, tenant) for tenant in reversed(tenants))
+    def tenants(self, caller: Caller, named: str | None, salt: str | None) -> list[str | None]:
+        """What a name stands for in a deletion or an export. None is all, and `acme` has `acme/alice`."""
+        if caller.admin:
+            return self.cache.tenants(named, salt)
+        names = self.cache.tenants(named or caller.tenant if salt is None else named, salt)
+        return [*dict.fromkeys(caller.scope(name or "") for name in names)]
 
     def run(self, work: Callable[_P, _T], *args: _P.args, **options: _P.kwargs) -> asyncio.Future[_T]:
         """Starts work that may wait, off the event loop."""

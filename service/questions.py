@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tierkv.client.wire import GROUP_KINDS, MAX_PAGE_BATCH
+from tierkv.client.wire import MAX_PAGE_BATCH, layout_from_json
 from tierkv.expiry import Expiry, Sliding, Until
 from tierkv.keys import MAX_TOKENS
 from tierkv.layout import ITEM_BYTES, Layout
@@ -58,12 +58,12 @@ class Shape(Question):
     ranks: Size = 1
 
     def layout(self) -> Layout:
-        groups = [GROUP_KINDS[group.kind](**group.model_dump(exclude={"kind"})) for group in self.groups]
-        return Layout(self.model, groups=groups, rank=self.rank, ranks=self.ranks)
+        return layout_from_json(self.model_dump())
 
 
 _EXAMPLE = {"model": "my-model", "groups": [{"kind": "attention", "layers": 1, "kv_heads": 1, "head_dim": 8}]}
-Tokens = Listed[Annotated[int, Field(ge=0, lt=2**32)]] | Count
+TokenIds = Listed[Annotated[int, Field(ge=0, lt=2**32)]]
+Tokens = TokenIds | Count
 _TOKENS = "The ids. In a binary body, their count: they then follow the JSON, four bytes each and little-endian."
 
 
@@ -94,6 +94,7 @@ class Scoped(Question):
 class Selection(Scoped):
     model: Name | None = None
     everything: bool = False
+    cache_salt: str | None = Field(None, description="In place of tenant: the salt that vLLM's requests had.")
 
     @property
     def is_prefix(self) -> bool:
@@ -151,6 +152,10 @@ class Extension(Question):
 class NewPin(Prefix, Extension):
     tier: TierName | None = None
     id: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,64}$")] | None = None
+
+
+class Resize(Question):
+    disk: Annotated[int, Field(ge=1)] | str = Field(description='The new size of the disk tier, such as "2TB".')
 
 
 class Pages(Question):

@@ -6,10 +6,12 @@ import socket
 import ssl
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
+from tierkv.daemon import server as daemon
 from tierkv.errors import ConfigError
 from tierkv.gpu.device import Device
 from tierkv.service.app import make_app
@@ -86,6 +88,11 @@ def open_server(settings: AllSettings, device: Device | None = None) -> Iterator
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(_bind(settings.service))
         hub = stack.enter_context(contextlib.closing(Hub(settings.service, settings.store, device)))
+        if path_given := settings.service.socket:
+            place = Path(path_given).expanduser().absolute()
+            stack.callback(
+                daemon.Server(daemon.bind(place, int(settings.service.socket_mode, 8)), place, hub.cache).close
+            )
         gateway = None
         if settings.gateway.model or settings.gateway.upstream:
             path, keys = next(iter(hub.settings.paths), None), hub.settings.encryption_keys

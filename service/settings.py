@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 from tierkv.errors import ConfigError
 from tierkv.extras import needs
 from tierkv.service.gateway.settings import GatewaySettings
-from tierkv.settings import Checked, Settings, check_names, described, is_seconds
+from tierkv.settings import Checked, Settings, check_names, described, is_seconds, is_url
 from tierkv.sizes import MIB, parse_size
 
 _PREFIX = "TIERKV_"
@@ -34,6 +34,8 @@ class Tenant:
 class ServiceSettings(Checked):
     bind: str = described("127.0.0.1", "the address to listen on; any but loopback needs API keys")
     port: int = described(8000, "the port, or 0 for any free one")
+    socket: str | None = described(None, "a Unix socket for this machine's engines, which can then read all the cache")
+    socket_mode: str = described("600", "who may open the socket: 600 for its owner, 660 for its group too")
     tls_cert: str | None = described(None, "a certificate chain in PEM, to serve HTTPS")
     tls_key: str | None = described(None, "its private key, if that is in a file of its own")
     max_block: int = described(0, "the largest block of any model (default: 64MiB, or an eighth of a small disk)")
@@ -48,6 +50,8 @@ class ServiceSettings(Checked):
                 _checked(setting.name, setting.type, getattr(self, setting.name))
         self._require("bind", self.bind, "an address")
         self._require("port", 0 <= self.port < 2**16, "from 0 to 65535")
+        self._require("socket", self.socket is None or (self.socket and not is_url(self.socket)), "a path")
+        self._require("socket_mode", re.fullmatch("0?6[06][06]", self.socket_mode), "'600', '660' or '666'")
         self._require("tls_cert", self.tls_cert is not None or self.tls_key is None, "a file")
         self._require("max_block", self.max_block <= 1024 * MIB, "at most 1GiB")
         self._require("max_requests", self.max_requests > 0, "a positive count")
@@ -106,6 +110,8 @@ def parse(given: Mapping[str, Any]) -> AllSettings:
     service, gateway = (
         {f.name: given[f.name] for f in fields(kind) if f.name in given} for kind in (ServiceSettings, GatewaySettings)
     )
+    if service.get("socket") and (store.gpu or store.device):
+        raise ConfigError("Engines on a socket map host memory and keep their own GPU pages. Leave gpu and device out.")
     if "max_block" in service:
         service["max_block"] = parse_size(service["max_block"], "max_block")
     if not isinstance(tenants := service.get("tenants", {}), Mapping):

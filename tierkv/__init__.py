@@ -22,7 +22,7 @@ from tierkv.layout import Attention, Latent, Layout, Recurrent
 from tierkv.results import DriveStats, Explanation, Hit, Loaded, Pin, Priority, Reason, Stats, TierStats
 
 if TYPE_CHECKING:
-    from tierkv.client.store import connect
+    from tierkv.daemon.store import connect
     from tierkv.store.kvstore import KVStore
 
 __all__ = [
@@ -64,7 +64,7 @@ def __getattr__(name: str) -> Any:
 
         return KVStore
     if name == "connect":
-        from tierkv.client.store import connect
+        from tierkv.daemon.store import connect
 
         return connect
     raise AttributeError(f"module 'tierkv' has no attribute {name!r}")

@@ -85,6 +85,11 @@ def digest(*fields: bytes | str | int) -> bytes:
     return state.digest()[:KEY_BYTES]
 
 
+def salt_tenant(salt: str) -> str:
+    """The tenant of a vLLM `cache_salt`. A salt is a secret, and a tenant's name is on disk and shown to operators."""
+    return digest("cache_salt", salt).hex()
+
+
 def _compiled_keys(root: bytes, ids: list[int] | NDArray[np.uint32], block_tokens: int) -> list[bytes] | None:
     if not _COMPILED_FROM <= len(ids) <= MAX_TOKENS:
         return None
@@ -200,6 +205,14 @@ class KeyMaker:
             suffixes = _media_suffixes(check_media(media), len(array), group.block_tokens)
             chains.append(Chain(group, kind, _chain_keys(key, array, group.block_tokens, suffixes)))
         return Prefix(tuple(chains), chains[self._anchor], self._step, len(array))
+
+    def of_keys(self, tenant: str, tokens: int, keys: Sequence[list[bytes]]) -> Prefix:
+        """A prefix whose keys another process made."""
+        roots = self._roots(check_name("tenant", tenant), "")
+        if [len(own) for own in keys] != [tokens // group.block_tokens for group in self.groups]:
+            raise InputError(f"These are not the keys of {tokens} tokens.")
+        chains = [Chain(group, kind, own) for (group, kind, _), own in zip(roots, keys, strict=True)]
+        return Prefix(tuple(chains), chains[self._anchor], self._step, tokens)
 
     def longer(self, prefix: Prefix, ids: NDArray[np.uint32], tenant: str, adapter: str, media: Media | None) -> Prefix:
         """The prefix of `ids`, which begin with those of `prefix` and will not change. Only new blocks are hashed.

@@ -17,6 +17,7 @@ from tierkv.sizes import GIB, parse_size
 DEFAULT_DISK_BYTES = 20 * GIB
 MOST_PATHS = 64
 PathName = str | os.PathLike[str]
+UNIX = "unix://"
 
 
 def described(default: Any, text: str, secret: bool = False) -> Any:
@@ -128,8 +129,12 @@ def check_names(given: Iterable[str], known: list[str], what: str = "setting") -
 
 
 def is_url(path: object) -> bool:
-    """Whether what was given in place of a folder names a service."""
-    return isinstance(path, str) and path.lower().startswith(("http://", "https://"))
+    """Whether what was given in place of a folder names a service or a daemon."""
+    return isinstance(path, str) and path.lower().startswith(("http://", "https://", UNIX))
+
+
+def is_socket(path: object) -> bool:
+    return isinstance(path, str) and path.lower().startswith(UNIX)
 
 
 def is_seconds(value: object) -> bool:

@@ -41,3 +41,14 @@ def strided_runs(
     for length, stride in axes:
         offsets = np.add.outer(offsets, np.arange(length) * stride).ravel()
     return run, offsets
+
+
+def cut(spans: Spans, start: int, nbytes: int) -> Spans:
+    """Where some of a block's bytes lie."""
+    found = []
+    for span in spans:
+        if nbytes > 0 and start < span.nbytes:
+            found.append(Span(span.offset + start, min(nbytes, span.nbytes - start)))
+            nbytes -= found[-1].nbytes
+        start = max(0, start - span.nbytes)
+    return found

@@ -15,7 +15,7 @@ from tierkv.connector.sglang.pages import Pages
 from tierkv.connector.sglang.pools import Pool
 from tierkv.connector.sglang.refusals import check_engine
 from tierkv.connector.sglang.weight_updates import watch_weights, weights_changed
-from tierkv.errors import ConfigError
+from tierkv.daemon.member import subfolders
 from tierkv.results import Stats
 from tierkv.settings import is_url
 
@@ -34,10 +34,8 @@ class TierKVStorage(HiCacheStorage):
         check_engine(config)
         watch_weights()
         self._identity = engine_identity(config, self._options.fingerprint)
-        paths = () if is_url(self._options.settings.path) else self._options.settings.paths
-        if paths[1:]:
-            raise ConfigError("The SGLang back end takes one path. For several drives, run `tierkv serve`.")
-        self.folder = paths[0] / rank_folder(config) if paths else None
+        settings, self._share = self._options.settings, rank_folder(config)
+        self.folder = None if is_url(settings.path) else next(iter(subfolders(settings, self._share) or ()), None)
         self._pools: dict[str, Pool] = {}
         self._pages: Pages | None = None
         self._warned: set[str] = set()
@@ -59,7 +57,7 @@ class TierKVStorage(HiCacheStorage):
     def on_host_pools_registered(self) -> None:
         self.close()
         pools = {name: self._pools[name] for name in sorted(self._pools, key=lambda name: (name != _KV, name))}
-        self._pages = Pages(pools, self._identity, self._options, self.folder)
+        self._pages = Pages(pools, self._identity, self._options, self._share)
 
     def _warn_once(self, topic: str, message: str, trace: bool = False) -> None:
         if topic not in self._warned:
@@ -142,7 +140,7 @@ class TierKVStorage(HiCacheStorage):
         return self.batch_set([key], [value])
 
     def clear(self) -> bool:
-        """Empties this rank's folder, or takes its own pages out of what others share. False if not confirmed."""
+        """Empties the folder, or takes its own pages out of what others share. False if not confirmed."""
         if (pages := self._pages) is None:
             return False
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tierkv.client.options import read_settings
+from tierkv.client.options import read_settings, take_daemon
 from tierkv.errors import ConfigError
 from tierkv.settings import Settings, is_url
 
@@ -31,6 +31,7 @@ class Options:
     given: Mapping[str, Any] = field(repr=False)
     settings: Settings
     fingerprint: str | None
+    in_daemon: bool = True
 
     @property
     def is_shared(self) -> bool:
@@ -42,11 +43,12 @@ class Options:
         fingerprint = given.pop("fingerprint", None)
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
             raise ConfigError(f"fingerprint must be text that changes with the weights, not {fingerprint!r}.")
-        settings = read_settings(given, also=(*_SGLANG_KEYS, "fingerprint"))
+        in_daemon = take_daemon(given)
+        settings = read_settings(given, also=(*_SGLANG_KEYS, "fingerprint", "daemon"))
         if not (settings.has_disk or settings.remote):
             raise ConfigError(
                 'The SGLang back end is a disk tier. Give it a "path" and a "disk" size that is not 0, or a "remote".'
             )
         if settings.gpu or settings.device:
             raise ConfigError('SGLang keeps the GPU to itself and offers only host pages. Remove "gpu" and "device".')
-        return cls(given, settings, fingerprint)
+        return cls(given, settings, fingerprint, in_daemon)

@@ -6,13 +6,14 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
-from tierkv.client.store import RemoteStore, connect
+from tierkv.client.store import RemoteStore
+from tierkv.daemon.store import DaemonStore, connect
 from tierkv.errors import ConfigError
 from tierkv.layout import Layout
 from tierkv.settings import Settings, is_url
 from tierkv.store.kvstore import KVStore
 
-Store: TypeAlias = KVStore | RemoteStore
+Store: TypeAlias = KVStore | RemoteStore | DaemonStore
 
 _OF_A_CLIENT = ("api_key", "timeout")
 

@@ -2,18 +2,18 @@
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import vllm
 
 from tierkv.client.front import FRONT_SETTINGS
-from tierkv.client.options import read_settings
+from tierkv.client.options import read_settings, take_daemon
 from tierkv.errors import ConfigError
 from tierkv.keys import digest
-from tierkv.settings import is_url
+from tierkv.paged.machines import has_daemons
+from tierkv.settings import Settings
 
-_OWN_SETTINGS = ("fingerprint", "vllm_version", "equal_ranks", "event_medium", "block_tokens", "step_bytes")
+_OWN_SETTINGS = ("fingerprint", "vllm_version", "equal_ranks", "event_medium", "block_tokens", "step_bytes", "daemon")
 _STORED_ONCE = {None: None, "once": True, "each": False}
 _DRAFTS_WITHOUT_KV = {"ngram", "ngram_gpu", "suffix", "medusa"}
 _MEDIA_PLUMBING = ("mm_processor_cache", "mm_shm", "mm_ipc", "mm_tensor_ipc", "limit_per_prompt", "skip_mm", "_")
@@ -30,13 +30,8 @@ _OF_THE_DRAFTS_KV = (
 
 @dataclass(frozen=True)
 class Options:
-    """`settings` is for `PagedCache`. Each data-parallel replica has a folder of its own under the one given.
+    """`settings` is for `PagedCache`. Each data-parallel replica has a subfolder of its own under a `path`."""
 
-    They all share a service, whose `url` is given in place of a folder.
-    """
-
-    folder: Path | None
-    url: str | None
     fingerprint: str | None
     vllm_version: str | None
     event_medium: str | None
@@ -46,19 +41,15 @@ class Options:
 def read_options(config: Any) -> Options:
     settings = dict(config.kv_transfer_config.kv_connector_extra_config or {})
     read_settings(settings, FRONT_SETTINGS, also=_OWN_SETTINGS)
-    path = settings.pop("path", None)
     fingerprint, version, form = (_take_text(settings, name) for name in ("fingerprint", "vllm_version", "equal_ranks"))
     if form not in _STORED_ONCE:
         raise ConfigError(f"equal_ranks must be 'once' or 'each', not {form!r}.")
     if (medium := _take_text(settings, "event_medium")) not in (None, "CPU", "STORAGE"):
         raise ConfigError(f"event_medium must be 'CPU' or 'STORAGE', not {medium!r}.")
-    settings["_once"] = _STORED_ONCE[form]
     if fingerprint is None and str(config.load_config.load_format) == "dummy":
         raise refusal("--load-format dummy", "the weights are not those in the files. Set `fingerprint`")
-    replica = f"replica-{config.parallel_config.data_parallel_index}"
-    if is_url(path):
-        return Options(None, path, fingerprint, version, medium, settings)
-    return Options(Path(path).expanduser() / replica if path else None, None, fingerprint, version, medium, settings)
+    settings |= {"_once": _STORED_ONCE[form], "_daemon": take_daemon(settings)}
+    return Options(fingerprint, version, medium, settings | {"_share": f"replica-{config.parallel_config.data_parallel_index}"})
 
 
 def _take_text(settings: dict[str, Any], name: str) -> str | None:
@@ -92,6 +83,14 @@ def check_engine(config: Any) -> None:
             raise refusal("a prefix language model", "its prompt's KV depends on the whole prompt")
     if getattr(config, "weight_transfer_config", None):
         raise refusal("weight transfer", "the weights would no longer be those that were fingerprinted")
+
+
+def may_be_elsewhere(config: Any) -> bool:
+    """Whether this worker may be on another machine than its scheduler. Under Ray only the scheduler can tell."""
+    parallel, settings = config.parallel_config, read_options(config).settings
+    if parallel.distributed_executor_backend == "ray":
+        return has_daemons(Settings.parse({"path": settings.get("path")}), settings["_daemon"])
+    return bool(parallel.nnodes > 1 and parallel.node_rank_within_dp)
 
 
 def draft_model(config: Any) -> Any:

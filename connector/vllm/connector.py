@@ -163,7 +163,7 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         if self._side is None or (self._side.has_requests and time.monotonic() < self._stats_due):
             return None
         self._stats_due = time.monotonic() + _STATS_SECONDS
-        return metrics.Stats(data=metrics.snapshot(self._side.cache._core))
+        return metrics.Stats(data=metrics.snapshot(self._side.cache._watch))
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:
@@ -182,4 +182,4 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         if side:
             side.close()
         if self._worker:
-            self._worker.paged.close()
+            self._worker.close()

@@ -1,15 +1,13 @@
 """The store's arrivals and departures as vLLM's KV events, under vLLM's own block hashes."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils
 
-from tierkv.core.catalog import Catalog
 from tierkv.paged import PagedCache, PageGroup
-from tierkv.paged.cache import Arrival
+from tierkv.paged.watch import Arrival
 
 
 class Events:
@@ -22,20 +20,19 @@ class Events:
     def __init__(
         self, cache: PagedCache, groups: dict[int, PageGroup], manager: Any, hash_tokens: int, medium: str | None
     ) -> None:
-        self._cache, self._hash_tokens, self._catalog = cache, hash_tokens, Catalog(cache._core)
+        self._watch, self._hash_tokens = cache._watch, hash_tokens
         self._group = min(groups, key=lambda number: (bool(groups[number].window or groups[number].recurrent), number))
         self._page_tokens = groups[self._group].page_tokens
         self._kind, self._window = manager.kv_cache_event_metadata[self._group]
-        self._medium = medium or (MEDIUM_STORAGE if cache._core.disk else MEDIUM_CPU)
+        self._medium = medium or (MEDIUM_STORAGE if cache._sites[0].line.has_disk else MEDIUM_CPU)
         self._announced: dict[bytes, list[Any]] = {}
-        cache._arrivals = []
-        self._catalog.take_departures()
+        self._watch.follow()
 
     def take(self) -> list[Any]:
-        left, arrivals, self._cache._arrivals = self._catalog.take_departures(), self._cache._arrivals or [], []
+        left, arrivals = self._watch.news(self._announced)
         gone = [block_hash for key in left for block_hash in self._announced.pop(key, ())]
         events = [BlockRemoved(block_hashes=gone, medium=self._medium, group_idx=self._group)] if gone else []
-        for arrival in itertools.compress(arrivals, self._catalog.has(arrival.key for arrival in arrivals)):
+        for arrival in arrivals:
             if arrival.key not in self._announced:
                 events += self._stored(arrival)
         return events

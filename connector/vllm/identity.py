@@ -14,7 +14,7 @@ from tierkv.connector.checkpoint import checkpoint_files, checkpoint_fingerprint
 from tierkv.connector.vllm.config import draft_model
 from tierkv.connector.vllm.messages import Weights
 from tierkv.errors import ConfigError
-from tierkv.keys import digest
+from tierkv.keys import digest, salt_tenant
 
 _log = logging.getLogger("tierkv")
 
@@ -115,5 +115,4 @@ class Identity:
 
 
 def tenant_of(request: Any) -> str:
-    """A salt is a secret, and a tenant's name is written to the disk and shown to operators."""
-    return digest("cache_salt", request.cache_salt).hex() if request.cache_salt else ""
+    return salt_tenant(request.cache_salt) if request.cache_salt else ""

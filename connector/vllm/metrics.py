@@ -4,8 +4,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from tierkv.core.core import Core
-from tierkv.core.stats import gather_stats
+from tierkv.paged.watch import Watch
 from tierkv.results import TierStats
 
 _TIERS = ("host", "disk")
@@ -21,12 +20,18 @@ _COUNTERS = {
 }
 _TOTALS = _COUNTERS | {f"{tier}_hit_tokens": f"Tokens loaded from the {tier} tier." for tier in (*_TIERS, "remote")}
 _LEVELS = {f"{tier}_used_bytes": f"Bytes in use in the {tier} tier." for tier in _TIERS}
-_LEVELS |= {"pins": "Pins in force.", "leases": "Leases of copies in flight."}
+_LEVELS |= {
+    "pins": "Pins in force.",
+    "leases": "Leases of copies in flight.",
+    "up": "1 while the cache answers, else 0.",
+}
 
 
-def snapshot(core: Core) -> dict[str, int]:
-    stats = gather_stats(core, files=False)
-    values = {name: getattr(stats, name) for name in (*_COUNTERS, "pins", "leases")}
+def snapshot(watch: Watch) -> dict[str, int]:
+    values = {"up": int(watch.is_up)}
+    if not (stats := watch.stats()):
+        return values
+    values |= {name: getattr(stats, name) for name in (*_COUNTERS, "pins", "leases")}
     values |= {f"{name}_hit_tokens": stats.tiers.get(name, TierStats()).hit_tokens for name in (*_TIERS, "remote")}
     return values | {f"{name}_used_bytes": stats.tiers[name].used_bytes for name in _TIERS}
 
@@ -40,7 +45,7 @@ class Stats(KVConnectorStats):
         self.data = {}
 
     def aggregate(self, other: "Stats") -> "Stats":
-        return self if other.is_empty() else other
+        return Stats(data=self.data | other.data)
 
     def reduce(self) -> dict[str, int]:
         return self.data
@@ -65,5 +70,6 @@ class Prometheus(KVConnectorPromMetrics):
             if name in _LEVELS:
                 self._series[name, engine_idx].set(value)
             else:
-                self._series[name, engine_idx].inc(max(0, value - self._seen.get((name, engine_idx), 0)))
+                seen = self._seen.get((name, engine_idx), 0)
+                self._series[name, engine_idx].inc(value - seen if value >= seen else value)  # Else a new daemon's.
                 self._seen[name, engine_idx] = value

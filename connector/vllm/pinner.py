@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierkv.connector.vllm.wishes import PinWish
+from tierkv.daemon.store import DaemonStore
 from tierkv.errors import Error, PinError
 from tierkv.expiry import Until
 from tierkv.keys import digest
+from tierkv.paged.machines import EveryMachine
 from tierkv.store.kvstore import KVStore
 
 _log = logging.getLogger("tierkv")
@@ -24,24 +26,26 @@ _MAX_WAITING = 1024
 class Pinner:
     """Ids are hashes that cover the tenant, so a request can neither name nor end another tenant's pin."""
 
-    def __init__(self, store: KVStore) -> None:
+    def __init__(self, store: KVStore | DaemonStore | EveryMachine) -> None:
         self._store = store
         self._thread = ThreadPoolExecutor(1, "tierkv-pins")
         self._room = threading.Semaphore(_MAX_WAITING)
 
-    def _later(self, work: Callable[[], object]) -> None:
+    def _later(self, work: Callable[[], object]) -> Future[object]:
         def run() -> None:
             try:
                 work()
             except Error as error:
                 _log.warning("A request's pin was not made or released: %s", error)
+                raise
             finally:
                 self._room.release()
 
         if self._room.acquire(blocking=False):
-            self._thread.submit(run)
-        else:
-            _log.warning("A request's pin is skipped, because %d others are waiting.", _MAX_WAITING)
+            return self._thread.submit(run)
+        _log.warning("A request's pin is skipped, because %d others are waiting.", _MAX_WAITING)
+        (refused := Future[object]()).set_exception(PinError(f"{_MAX_WAITING} other pins are waiting to be made."))
+        return refused
 
     def _identify(self, tokens: NDArray[np.uint32], scope: dict[str, Any], *more: str) -> str:
         whole = tokens[: len(tokens) - len(tokens) % self._store.layout.block_tokens]
@@ -56,11 +60,11 @@ class Pinner:
             tokens = tokens[: self._store.lookup(tokens, **scope).tokens]
         self._store.pin(tokens, **pin, **scope)
 
-    def pin(self, tokens: NDArray[np.uint32], scope: dict[str, Any], wish: PinWish) -> str:
-        """Returns the id that the pin will have. The same wish for the same prefix renews one pin."""
+    def pin(self, tokens: NDArray[np.uint32], scope: dict[str, Any], wish: PinWish) -> tuple[str, Future[object]]:
+        """Returns the id that the pin will have, and its making. The same wish for the same prefix renews one pin."""
         pin_id = self._identify(tokens, scope, repr(wish.expiry), str(wish.tier))
-        self._later(lambda: self._pin_stored(tokens, scope, expiry=wish.expiry, tier=wish.tier, pin_id=pin_id))
-        return pin_id
+        options = {"expiry": wish.expiry, "tier": wish.tier, "pin_id": pin_id}
+        return pin_id, self._later(lambda: self._pin_stored(tokens, scope, **options))
 
     def retain(self, tokens: NDArray[np.uint32], scope: dict[str, Any], lease: str, seconds: float) -> None:
         """A lease is a pin for each sequence retained under it. Retaining again never shortens one."""

@@ -1,7 +1,7 @@
 """Follows vLLM's requests through the scheduler, and turns them into loads and stores."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +16,11 @@ from tierkv.connector.vllm.identity import Identity, tenant_of
 from tierkv.connector.vllm.messages import Hello, Orders, Receipt
 from tierkv.connector.vllm.pinner import Pinner
 from tierkv.connector.vllm.tables import page_tables
-from tierkv.connector.vllm.wishes import Leases, Wishes, read_hints, read_wishes
-from tierkv.daemon.control import ControlServer
-from tierkv.errors import DiskError
+from tierkv.connector.vllm.wishes import Leases, Wishes, answer, read_hints, read_wishes
+from tierkv.errors import Error
 from tierkv.keys import digest
 from tierkv.paged import PagedCache, Request
+from tierkv.results import Explanation
 
 _log = logging.getLogger("tierkv")
 _ADAPTER_SECONDS = 5
@@ -40,7 +40,8 @@ class _Tracked:
     loaded_tokens: int = 0
     failed: bool = False
     yields: bool = False
-    pin_id: str | None = None
+    pin: tuple[str, Future[object]] | None = None  # Its id, and the making of it.
+    why: Callable[[], Explanation | None] | None = None
 
 
 @dataclass
@@ -66,11 +67,8 @@ class SchedulerSide:
         settings, shards = options.settings, [hello.shard for hello in hellos]
         if "retention" not in settings:  # Then it keeps the windows and states that vLLM's own cache does.
             settings = {"retention": cache_config.prefix_cache_retention_interval, "keep_unretained": False} | settings
-        self.cache = PagedCache(
-            fingerprint, [*self._groups.values()], shards, options.url or options.folder, **settings
-        )
-        self._pinner = Pinner(self.cache.store)
-        self._control = ControlServer(self.cache.store, options.folder) if options.folder else None
+        self.cache = PagedCache(fingerprint, [*self._groups.values()], shards, **settings)
+        self._pinner = Pinner(self.cache._everywhere)
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self._hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)[1]
         self.events = (
@@ -150,6 +148,8 @@ class SchedulerSide:
             return None
         hit = self.cache.lookup(tracked.request, have)
         tracked.by_tier = hit.by_tier
+        if tracked.wishes.explain and not tracked.why:
+            tracked.why = self.cache._watch.explain(tracked.request)
         return hit.tokens
 
     def origins(self, request: Any) -> dict[str, int]:
@@ -169,16 +169,20 @@ class SchedulerSide:
     def orders(self, output: Any) -> Orders:
         """Called before vLLM counts this step's tokens as computed."""
         offers = output.kv_connector_block_state.boundary_state_offloads
+        pinning = []
         for request_id, scheduled in output.num_scheduled_tokens.items() if self._stores_blocks else ():
             if (tracked := self._tracked.get(request_id)) and tracked.request:
                 try:
-                    self._save(tracked, scheduled, offers.get(request_id, ()))
+                    if self._save(tracked, scheduled, offers.get(request_id, ())):
+                        pinning.append(tracked)
                 except Exception:
                     self._give_up(request_id)
         plan = self.cache.plan()
-        owners = {t.number: self._loading[self.cache._owner(t)].request_id for t in plan.tasks if t.is_load}
+        for tracked in pinning:
+            self._pin(tracked)
+        owners = {t.number: self._loading[self.cache._owner(t)].request_id for t in plan._every_task() if t.is_load}
         for request, loading in self._loading.items():
-            if not loading.announced and (tokens := self.cache._planned(request)) is not None:
+            if not loading.announced and (tokens := self.cache._loads.planned(request)) is not None:
                 self._announce(loading, tokens)
         self._end_loads()
         orders = Orders(plan, owners, self._endings, self._identity.question() if self._needs_keys else 0)
@@ -190,7 +194,8 @@ class SchedulerSide:
         self._identity.hear(receipt.weights, self._ranks)
         self._end_loads()  # Now, since vLLM looks at the request again before the next orders.
 
-    def _save(self, tracked: _Tracked, scheduled: int, offers: Sequence[tuple[int, int, int]]) -> None:
+    def _save(self, tracked: _Tracked, scheduled: int, offers: Sequence[tuple[int, int, int]]) -> bool:
+        """Says whether its pin is due."""
         ours, wish = tracked.request, tracked.wishes.pin
         assert ours is not None
         request: Any = ours.tag
@@ -205,10 +210,16 @@ class SchedulerSide:
             blocks = self._manager.get_blocks(request.request_id).blocks
             trusted = tracked.have if self._doubts_own_hits else 0
             self.cache.save(ours, page_tables(self._groups, blocks, states, trusted), computed)
-        if wish and not tracked.pin_id and computed >= request.num_prompt_tokens - self._lookahead:
-            tokens = ours.tokens[: ours._prompt_hit][: wish.tokens]
-            if not self.cache.has_news(ours, len(tokens)):
-                tracked.pin_id = self._pinner.pin(tokens, tracked.scope, wish)
+        return bool(wish and not tracked.pin and computed >= request.num_prompt_tokens - self._lookahead)
+
+    def _pin(self, tracked: _Tracked) -> None:
+        ours, wish = tracked.request, tracked.wishes.pin
+        if (
+            ours
+            and wish
+            and not self.cache.has_news(ours, len(tokens := ours.tokens[: ours._prompt_hit][: wish.tokens]))
+        ):
+            tracked.pin = self._pinner.pin(tokens, tracked.scope, wish)
 
     def _holds_state(self, request: Any, group: int, page: int, end: int) -> bool:
         """A state may be offered a step after it was computed, by when its page may have gone to another request."""
@@ -243,14 +254,12 @@ class SchedulerSide:
                 self._pinner.retain(tracked.request.tokens[: tracked.request._settled], tracked.scope, lease, seconds)
         if not tracked.wishes.asked:
             return None
-        return {
-            "tierkv": {"loaded_tokens": tracked.loaded_tokens, "pin": tracked.pin_id, "error": tracked.wishes.error}
-        }
+        return {"tierkv": answer(tracked.wishes, tracked.loaded_tokens, tracked.pin, tracked.why and tracked.why())}
 
     @property
     def busy(self) -> bool:
         """The first step, even an empty one, lets the workers map and page-lock the host memory before any traffic."""
-        return self.cache.busy or bool(self._endings) or not self._greeted
+        return self.cache.busy or self.cache._watch.busy or bool(self._endings) or not self._greeted
 
     @property
     def has_requests(self) -> bool:
@@ -267,16 +276,13 @@ class SchedulerSide:
             return True
         self._identity.reset()
         try:
-            with self.cache._core.call() as core:
-                core.delete(None, self.cache.store.layout.model, shared=False)
-        except DiskError as error:
-            _log.warning("The cache is reset in memory, but not yet on the disk. %s", error)
+            self.cache._everywhere._reset()
+        except Error as error:
+            _log.warning("This engine no longer finds its old blocks, but they may not all be deleted. %s", error)
             return False
         return True
 
     def close(self) -> None:
         self._identity.close()
         self._pinner.close()
-        if self._control:
-            self._control.close()
         self.cache.close()

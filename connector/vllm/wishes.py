@@ -1,12 +1,14 @@
 """What a request asks of the cache, in `kv_transfer_params` and in vLLM's cache hints."""
 
 import math
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from tierkv.client.wire import explanation_to_json
 from tierkv.errors import InputError
 from tierkv.expiry import Sliding
-from tierkv.results import Priority, parse_priority
+from tierkv.results import Explanation, Priority, parse_priority
 
 _DEFAULT_LEASE_SECONDS, _LONGEST_LEASE_SECONDS, _LONGEST_LEASE_ID = 300, 3600, 256
 
@@ -24,6 +26,7 @@ class Wishes:
     skip: bool = False
     priority: Priority = Priority.NORMAL
     pin: PinWish | None = None
+    explain: bool = False
     error: str | None = None
 
 
@@ -32,12 +35,33 @@ def read_wishes(params: Any) -> Wishes:
     if not isinstance(params, dict) or "tierkv" not in params:
         return Wishes()
     try:
-        given = _object(params["tierkv"], "tierkv", ("skip", "priority", "pin"))
-        if not isinstance(skip := given.get("skip", False), bool):
-            raise InputError(f"skip must be true or false, not {skip!r}.")
-        return Wishes(True, skip, parse_priority(given.get("priority", "normal")), _read_pin(given.get("pin", False)))
+        given = _object(params["tierkv"], "tierkv", ("skip", "priority", "pin", "explain"))
+        priority, pin = parse_priority(given.get("priority", "normal")), _read_pin(given.get("pin", False))
+        return Wishes(True, _flag(given, "skip"), priority, pin, _flag(given, "explain"))
     except InputError as error:
         return Wishes(asked=True, skip=True, error=str(error)[:500])
+
+
+def answer(
+    wishes: Wishes, loaded_tokens: int, pin: tuple[str, Future[object]] | None, why: Explanation | None
+) -> dict[str, Any]:
+    """What the response says. `pin` is only for one that stands, and a response may end before that is known."""
+    said: dict[str, Any] = {"loaded_tokens": loaded_tokens, "pin": None, "error": wishes.error}
+    if pin and not pin[1].done():
+        said["pending_pin"] = pin[0]
+    elif pin and not (error := pin[1].exception()):
+        said["pin"] = pin[0]
+    elif wishes.pin:
+        said["error"] = f"No pin was made. {error if pin else 'The prompt was not stored whole.'}"[:500]
+    if wishes.explain:
+        said["explain"] = why and explanation_to_json(why) | {"reason": why.reason.value, "text": str(why)}
+    return said
+
+
+def _flag(given: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := given.get(name, False), bool):
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    return value
 
 
 def _object(value: Any, name: str, known: tuple[str, ...]) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """One rank's side: it hands its pages to a `PagedWorker`, and tells vLLM when a request's load has ended."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group
+from vllm.utils.network_utils import get_ip
 
 from tierkv.connector.vllm import callers
-from tierkv.connector.vllm.config import check_engine
+from tierkv.connector.vllm.config import check_engine, may_be_elsewhere, read_options
 from tierkv.connector.vllm.formats import page_formats, page_tensors
 from tierkv.connector.vllm.groups import layer_specs, page_groups, recomputes_partly
 from tierkv.connector.vllm.messages import Hello, Orders, Receipt, Weights
 from tierkv.connector.vllm.model import equal_ranks, weights_checksum
 from tierkv.paged import PagedWorker, Plan
+from tierkv.paged.machines import Outpost
 from tierkv.paged.messages import Task
 
 
@@ -37,7 +39,9 @@ class WorkerSide:
             [[tensor for name in group for tensor in tensors[name]] for group in by_group],
             _copies=[[copies[name] for name in group for _ in tensors[name]] for group in by_group],
         )
-        self.hello = Hello(self.paged.shard, page_formats(config, caches, specs))
+        self._outpost = Outpost(get_ip(), read_options(config).settings) if may_be_elsewhere(config) else None
+        shard = replace(self.paged.shard, _door=self._outpost.door.ticket) if self._outpost else self.paged.shard
+        self.hello = Hello(shard, page_formats(config, caches, specs))
         self._first_weights = weights_checksum(self._runner)
         self._partly = recomputes_partly(cache_config, groups)
         # With speculation, vLLM 0.32 asks only the last pipeline stage to save. The others have no drafter to wait for.
@@ -53,11 +57,11 @@ class WorkerSide:
         """Before the forward pass, so that the loads run beside it."""
         if self._unsaved:  # No one said that the last step's pages were ready, and by now they may be another's.
             self.paged._give_up([task.number for task in self._unsaved.tasks if not task.is_load])
-        self._unsaved = orders.plan
+        self._unsaved = plan = orders.plan._for(self.paged.shard.worker)
         if orders.check_weights:
             now = weights_checksum(self._runner)
             self._receipt.weights.append(Weights(orders.check_weights, now, now == self._first_weights))
-        for task in orders.plan.tasks:
+        for task in plan.tasks:
             if task.is_load:
                 load = self._loads.setdefault(orders.owners[task.number], _Load())
                 load.running += 1
@@ -66,7 +70,7 @@ class WorkerSide:
             load = self._loads.setdefault(request_id, _Load())
             load.complete, load.failed = True, load.failed or bool(lost_pages)
             load.lost_pages.update(lost_pages)
-        self.paged._start(orders.plan, is_load=True)
+        self.paged._start(plan, is_load=True)
 
     def save(self) -> None:
         """After the forward passes of the model and of any drafter."""
@@ -105,3 +109,8 @@ class WorkerSide:
             return None
         receipt, self._receipt = self._receipt, Receipt()
         return receipt
+
+    def close(self) -> None:
+        self.paged.close()
+        if self._outpost:
+            self._outpost.close()

@@ -95,7 +95,7 @@ def event(data: dict[str, Any], name: str | None = None) -> str:
 def schema(kind: type[BaseModel]) -> dict[str, Any]:
     """For OpenAPI, where the references of a schema that stands alone would lead nowhere."""
     whole = kind.model_json_schema()
-    definitions = whole.pop("$defs")
+    definitions = whole.pop("$defs", {})
 
     def inline(node: Any) -> Any:
         if isinstance(node, list):

@@ -1,5 +1,6 @@
 """KV by name, for engines that hash their pages themselves. The pages belong to the key's tenant."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
 import numpy as np
@@ -51,13 +52,16 @@ async def load_pages(request: Request) -> Response:
     """The pages, up to the first that is missing."""
     question = await body_of(request).question(questions.Pages)
     store, group = _open(request, question)
-    data = np.empty(len(question.names) * group.block_bytes, np.uint8)
-    count = await hub_of(request).run(store.get_pages, question.group, question.names, _pages(data, group))
+    allowance, nbytes = hub_of(request).sending[caller_of(request)], len(question.names) * group.block_bytes
+    async with contextlib.AsyncExitStack() as held:
+        await held.enter_async_context(allowance.holding(nbytes))
+        data = np.empty(nbytes, np.uint8)
+        count = await hub_of(request).run(store.get_pages, question.group, question.names, _pages(data, group))
 
-    async def found() -> AsyncGenerator[memoryview]:
-        yield data.data[: count * group.block_bytes]
+        async def found() -> AsyncGenerator[memoryview]:
+            yield data.data[: count * group.block_bytes]
 
-    return Streamed(found(), BINARY, {"Content-Length": str(count * group.block_bytes)})
+        return Streamed(found(), BINARY, {"Content-Length": str(count * group.block_bytes)}, held.pop_all())
 
 
 @router.post("/store", openapi_extra=described(questions.NewPages, with_blocks=True))
@@ -67,9 +71,10 @@ async def store_pages(request: Request) -> dict[str, int]:
     question = await body.question(questions.NewPages)
     store, group = _open(request, question)
     body.expect(nbytes := len(question.names) * group.block_bytes)
-    pages = _pages(await body.read(nbytes, "the pages"), group)
-    await body.end()
-    stored = await hub_of(request).run(
-        store.put_pages, question.group, question.names, pages, after=question.after, linked=question.linked
-    )
+    async with hub_of(request).receiving[caller_of(request)].holding(nbytes):
+        pages = _pages(await body.read(nbytes, "the pages"), group)
+        await body.end()
+        stored = await hub_of(request).run(
+            store.put_pages, question.group, question.names, pages, after=question.after, linked=question.linked
+        )
     return {"pages": stored}

@@ -1,7 +1,7 @@
 """KV by token prefix."""
 
 import itertools
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -14,11 +14,13 @@ from tierkv.directory.storing import Offer
 from tierkv.errors import InputError
 from tierkv.keys import Prefix, Slot
 from tierkv.layout import Layout
+from tierkv.native.jit import Bytes
 from tierkv.results import Explanation, Hit
 from tierkv.service import questions
 from tierkv.service.bodies import described
 from tierkv.service.routes.asking import body_of, caller_of, chunks, hub_of, read_prefix
-from tierkv.service.streams import CutShortError, Streamed
+from tierkv.service.streams import Streamed, read_ahead
+from tierkv.sizes import parse_size
 from tierkv.store.arguments import check_deletion
 
 router = APIRouter(tags=["prefixes"])
@@ -68,25 +70,16 @@ async def load(request: Request) -> Response:
     request.app.state.meter.note_load(caller_of(request), max(0, len(tokens) - question.have), hit, reason)
     slots = wire.hit_slots(guest.store.layout.groups, hit.tokens, question.have)
 
-    async def blocks() -> AsyncGenerator[memoryview]:
-        reads = (
-            (chunk, hub.run(guest.raw.read, prefix, chunk, hub.buffers.take(_nbytes(guest.store.layout, chunk))))
-            for chunk in _chunks(guest.store.layout, slots)
-        )
-        ahead = next(reads, None)
-        while ahead:
-            chunk, data = ahead[0], await ahead[1]
-            ahead = next(reads, None)  # It is read while this one is sent.
-            yield data.data
-            if len(data) < _nbytes(guest.store.layout, chunk):
-                raise CutShortError
+    def read(chunk: list[Slot], nbytes: int) -> Awaitable[Bytes]:
+        return hub.run(guest.raw.read, prefix, chunk, hub.buffers.take(nbytes))
 
+    sized = ((chunk, _nbytes(guest.store.layout, chunk)) for chunk in _chunks(guest.store.layout, slots))
     headers = {
         "Content-Length": str(_nbytes(guest.store.layout, slots)),
         "Tierkv-Tokens": str(hit.tokens),
         "Tierkv-Tiers": ",".join(f"{name}={count}" for name, count in hit.by_tier.items()),
     }
-    return Streamed(blocks(), BINARY, headers)
+    return Streamed(read_ahead(hub.sending[caller_of(request)], sized, read), BINARY, headers)
 
 
 def _offered(question: questions.Store, layout: Layout, tokens: int) -> list[Slot]:
@@ -116,10 +109,12 @@ async def store(request: Request) -> dict[str, int]:
     offer = Offer(prefix, [()] * len(prefix.chains), question.priority == "low", question.prompt_tokens)
     deadline = Deadline(min(hub.settings.timeout if question.timeout is None else question.timeout, _LONGEST_WAIT))
     for chunk in pieces:
-        data = await body.fill(hub.buffers.take(_nbytes(guest.store.layout, chunk)), "the blocks")
-        if last := chunk is pieces[-1]:
-            await body.end()
-        stored = await hub.run(guest.raw.write, offer, chunk, data, deadline, last, chunk is pieces[0])
+        async with hub.receiving[caller_of(request)].holding(nbytes := _nbytes(guest.store.layout, chunk)):
+            data = await body.fill(hub.buffers.take(nbytes), "the blocks")
+            if last := chunk is pieces[-1]:
+                await body.end()
+            stored = await hub.run(guest.raw.write, offer, chunk, data, deadline, last, chunk is pieces[0])
+            del data
         if chunk and stored >= chunk[-1].end:  # The time is for waiting, and a long transfer is none.
             deadline.renew()
     return {"tokens": stored}
@@ -159,13 +154,25 @@ async def delete(request: Request) -> dict[str, int]:
     question = await body.question(questions.Selection)
     model, everything = question.model, question.everything
     if question.is_prefix:
+        if question.cache_salt is not None:
+            raise InputError("cache_salt stands for all that requests with that salt stored. Leave the prefix out.")
         guest, tokens, scope, _ = await read_prefix(request, body, question)
         return {"blocks": await hub.run(guest.store.delete, tokens, **scope, model=model, everything=everything)}
-    check_deletion(by_tokens=False, narrowed=False, tenant=question.tenant, model=model, everything=everything)
-    tenants = await hub.run(hub.tenants, caller, question.tenant)
+    named = question.tenant if question.cache_salt is None else ""
+    check_deletion(by_tokens=False, narrowed=False, tenant=named, model=model, everything=everything)
+    tenants = await hub.run(hub.tenants, caller, question.tenant, question.cache_salt)
     if model is None and (gateway := request.app.state.gateway):
         await hub.run(gateway.forget, tenants)
-    return {"blocks": await hub.run(hub.delete, model, tenants)}
+    return {"blocks": await hub.run(hub.cache.delete, model, tenants)}
+
+
+@router.post("/resize", openapi_extra=described(questions.Resize))
+async def resize(request: Request) -> dict[str, int]:
+    """Gives the disk tier another size, with the admin key. Old blocks leave if they must."""
+    caller_of(request).require_admin()
+    hub, question = hub_of(request), await body_of(request).question(questions.Resize)
+    await hub.run(hub.cache.resize, parse_size(question.disk, "disk"))
+    return {}
 
 
 @router.post("/flush")

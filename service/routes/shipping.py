@@ -1,6 +1,6 @@
 """A warm cache as one file."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 
 from fastapi import APIRouter, Request, Response
 
@@ -9,12 +9,12 @@ from tierkv.core.catalog import Label
 from tierkv.errors import InputError
 from tierkv.keys import Prefix
 from tierkv.service import questions
-from tierkv.service.archive import Frames, read_archive
 from tierkv.service.bodies import described
 from tierkv.service.hub import Hub
 from tierkv.service.routes.asking import body_of, caller_of, chunks, hub_of, read_prefix
 from tierkv.service.streams import Streamed
-from tierkv.store.raw import adopt, read_keys
+from tierkv.store.archive import Frames, read_archive
+from tierkv.store.raw import adopt
 
 router = APIRouter(tags=["shipping"])
 
@@ -26,15 +26,6 @@ def _of_prefix(hub: Hub, prefix: Prefix) -> list[Label]:
     return hub.catalog.of_prefix(prefix)
 
 
-def _packer(hub: Hub, frames: Frames) -> Callable[[list[Label]], bytes]:
-    def pack(chunk: list[Label]) -> bytes:
-        """Leaves out what has gone since it was listed."""
-        found = ((label, read_keys(hub.core, [(label.key, label.kind.nbytes)])) for label in chunk)
-        return b"".join(frames.block(label, data) for label, data in found if len(data))
-
-    return pack
-
-
 @router.post(
     "/export", openapi_extra=described(questions.Selection), responses={200: _ARCHIVE}, response_class=Response
 )
@@ -43,19 +34,20 @@ async def export(request: Request) -> Response:
     hub, body = hub_of(request), body_of(request)
     question = await body.question(questions.Selection)
     if not question.is_prefix:
-        tenants = await hub.run(hub.tenants, caller_of(request), question.tenant)
+        tenants = await hub.run(hub.tenants, caller_of(request), question.tenant, question.cache_salt)
         chosen = await hub.run(hub.catalog.of_scope, question.model, set(tenants))
-    elif question.model is not None or question.everything:
+    elif question.model is not None or question.everything or question.cache_salt is not None:
         raise InputError("Export a prefix, or else a tenant, a model or everything, but not both.")
     else:
         guest, tokens, scope, _ = await read_prefix(request, body, question)
         chosen = await hub.run(lambda: _of_prefix(hub, guest.raw.prefix(tokens, **scope)))
-    frames = Frames.new(hub.keyring)
+    frames = Frames.new(hub.cache.keyring)
 
     async def archive() -> AsyncGenerator[bytes]:
         yield frames.head
         for chunk in chunks((label, label.kind.nbytes, number) for number, label in enumerate(chosen)):
-            yield await hub.run(_packer(hub, frames), chunk)
+            async with hub.sending[caller_of(request)].holding(sum(label.kind.nbytes for label in chunk)):
+                yield await hub.run(hub.cache.pack, frames, chunk)
         yield frames.end()
 
     return Streamed(archive(), BINARY, {"Tierkv-Blocks": str(len(chosen))})
@@ -67,7 +59,7 @@ async def import_(request: Request) -> dict[str, int]:
     caller_of(request).require_admin()
     hub, body, counts = hub_of(request), body_of(request), {"blocks": 0, "skipped": 0}
     try:
-        async for label, data in read_archive(body.read, hub.keyring, hub.max_block):
+        async for label, data in read_archive(body.read, hub.cache.keyring, hub.max_block):
             counts["blocks" if await hub.run(adopt, hub.core, label, data) else "skipped"] += 1
         await body.end()
     except InputError as error:

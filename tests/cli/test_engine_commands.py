@@ -1,23 +1,25 @@
 import json
-import socket
 
 import pytest
 
 from tests.support.kv import LAYOUT, put, sequence
 from tierkv import Sliding
 from tierkv.cli.main import main
-from tierkv.daemon.control import ControlServer, _address
+from tierkv.daemon.cache import Cache
+from tierkv.daemon.channel import SOCKET_NAME
+from tierkv.daemon.server import Server, bind
 
 
 @pytest.fixture
 def replicas(cpu, tmp_path):
-    """Two stores with the same pin, under a path too long for a socket's address."""
+    """Two engines with no daemon and the same pin, under a path too long for a socket's address."""
     root, servers = tmp_path / ("long" * 40), []
     for number in range(2):
         store = cpu.open(LAYOUT, root / f"replica-{number}", write="on_eviction")
         put(store, sequence("a", 3))
         store.pin(sequence("a", 2), Sliding(60), pin_id="system")
-        servers.append(ControlServer(store, root / f"replica-{number}"))
+        socket = root / f"replica-{number}" / SOCKET_NAME
+        servers.append(Server(bind(socket), socket, Cache(store._core)))
     yield root
     for server in servers:
         server.close()
@@ -38,16 +40,12 @@ def test_stats_can_flush_first(replicas, capsys):
     assert (main(["stats", str(replicas)]), capsys.readouterr().out.count("stored blocks")) == (0, 2)
 
 
-def test_only_the_owner_may_connect_and_nonsense_gets_an_error(replicas):
-    assert (replicas / "replica-0" / "tierkv.sock").stat().st_mode & 0o777 == 0o600
-    for line in (b"not json\n", b"[1]\n", b'{"command": "explode"}\n'):
-        with socket.socket(socket.AF_UNIX) as client, _address(replicas / "replica-0") as address:
-            client.connect(address)
-            client.sendall(line)
-            assert "error" in json.loads(client.recv(4096))
+def test_a_deletion_reaches_every_replica_and_a_command_for_one_cache_asks_which(cpu, replicas, capsys):
+    assert (main(["resize", str(replicas), "--disk", "1GiB"]), "Name one" in capsys.readouterr().err) == (2, True)
+    assert (main(["delete", str(replicas), "--all"]), capsys.readouterr().out) == (0, "Deleted 6 blocks.\n")
+    assert [store.lookup(sequence("a", 3)).tokens for store in cpu.stores] == [0, 0]
 
 
 def test_a_folder_whose_engine_was_killed_is_not_running(tmp_path, capsys):
-    with socket.socket(socket.AF_UNIX) as stale, _address(tmp_path) as address:
-        stale.bind(address)
+    bind(tmp_path / SOCKET_NAME).close()
     assert (main(["pins", str(tmp_path)]), "No engine is running" in capsys.readouterr().err) == (2, True)

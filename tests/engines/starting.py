@@ -3,20 +3,20 @@
 import pytest
 
 from tests.engines.simulated_vllm import Engine
-from tests.support.audit import audit_idle
+from tests.support.daemons import InThreads
 
 
 @pytest.fixture
-def start(tmp_path):
-    """Starts an engine on the test's folder, after stopping the last one."""
-    engines = []
+def start(tmp_path, monkeypatch):
+    """Starts an engine on the test's folder, after stopping the last one. Its daemon is a thread."""
+    engines, daemons = [], InThreads(monkeypatch)
 
     def stop():
         if engines:
             engine = engines.pop()
             try:
                 engine.drain()
-                audit_idle(engine.store)
+                daemons.audit(engine.store)
                 pool = engine.scheduler.kv_cache_manager.block_pool
                 assert pool.get_num_free_blocks() == len(pool.blocks) - 1, "pages leaked"
             finally:

@@ -45,7 +45,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
 
 from tests.planner.traces import replayed_hits
-from tests.support.audit import audit_idle
+from tests.support.daemons import InThreads
 from tests.support.damage import damage_block
 from tests.support.servers import Tierkv
 from tests.support.waiting import wait_for
@@ -261,9 +261,10 @@ def write_weights(folder, content):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, monkeypatch):
     """Stops the engine that is running, and starts another on the same folder."""
     write_weights(tmp_path / "model", b"weights")
+    daemons = InThreads(monkeypatch)
     with contextlib.ExitStack() as stack:
 
         def start(between=lambda: None, **keywords):
@@ -271,7 +272,7 @@ def start(tmp_path):
             between()
             engine = Engine(stack, tmp_path, **keywords)
             if engine.backend.folder:
-                stack.callback(lambda: engine.backend._pages and audit_idle(engine.backend._pages.store))
+                stack.callback(lambda: engine.backend._pages and daemons.audit(engine.backend._pages.store))
             return engine
 
         yield start

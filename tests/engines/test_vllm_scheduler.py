@@ -51,9 +51,8 @@ def test_random_requests_aborts_and_failures_never_read_a_wrong_page(start, monk
     hits = preemptions = aborted_loads = errors = 0
     for life in range(2):
         pages = 44 if kinds[1:] else 20 if kinds == ("window",) else 30 // more.get("dcp", 1)
-        engine = start(
-            {"host": 10_000 * tp * pp * (1 + 4 * life)}, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap, **more
-        )
+        settings = {"host": 10_000 * tp * pp * (1 + 4 * life), "daemon": bool(life) != overlap}
+        engine = start(settings, kinds=kinds, tp=tp, pp=pp, pages=pages, overlap=overlap, **more)
         for _ in range(500):
             running = [request for request in engine.requests.values() if not request.is_finished()]
             if len(running) < 8 and choose.random() < 0.4:

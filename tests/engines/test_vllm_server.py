@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engines.gateway import gateway_client
-from tests.engines.tiny_models import HIT, Deployment, make_model
-from tests.engines.vllm_server import ONE_THREAD, Server, stats, tierkv_flags
+from tests.engines.tiny_models import HIT, Deployment, make_model, random_prompt
+from tests.engines.vllm_server import ONE_THREAD, Server, cache_of, stats, tierkv_flags
+from tests.support.daemons import daemon_pid, is_running, kill_daemon
 from tests.support.damage import damage_block
 from tests.support.waiting import wait_for
-from tierkv.daemon import control
 from tierkv.demo.document import handbook
 
 pytestmark = pytest.mark.timeout(900)
@@ -32,8 +32,8 @@ def check_the_gateway(server, folder):
         body = {"model": server.model, "max_tokens": 8, "temperature": 0}
         cold = client.post("/messages", json=body | {"system": system, "messages": chat}).json()
         assert (cold["usage"]["cache_creation_input_tokens"], cold["usage"]["cache_read_input_tokens"]) == (128, 0)
-        wait_for(lambda: len(control.ask(folder / "replica-0", "pins")) == 2)
-        pins = control.ask(folder / "replica-0", "pins")
+        wait_for(lambda: len(cache_of(folder).pins()) == 2)
+        pins = cache_of(folder).pins()
         assert sorted((pin["tokens"], "3600" in pin["expiry"]) for pin in pins) == [(64, True), (128, True)]
 
         server.forget_own_cache()
@@ -106,3 +106,36 @@ TRACED = ["--compilation-config", '{"mode": 2, "backend": "eager"}']
 def test_a_tiny_model_gives_the_same_logprobs_as_from_vllms_own_cache(tmp_path, launchers, architecture, flags):
     hit, _ = Deployment(tmp_path, make_model(architecture), *flags).compare_across_a_restart(launchers)
     assert hit == HIT
+
+
+def test_two_servers_on_one_folder_hit_each_others_prefixes_and_outlive_their_daemon(tmp_path, launchers):
+    deployment, prompts = Deployment(tmp_path, make_model("llama")), [random_prompt(seed) for seed in range(3)]
+    folder = deployment.folder
+    with deployment.serve(launchers[0]) as first, deployment.serve(launchers[1]) as second:
+        own_hits = []
+        for giver, taker, prompt in ((first, second, prompts[0]), (second, first, prompts[1])):
+            assert giver.answer(prompt).cached_tokens == 0
+            own_hits.append(giver.answer(prompt))
+            deployment.flush()
+            assert taker.answer(prompt) == own_hits[-1]
+        assert deployment.tier("host")["hit_tokens"] == 2 * own_hits[0].cached_tokens == 2 * HIT
+
+        killed = kill_daemon(folder)
+        cold = first.answer(prompts[2])
+        assert (cold.cached_tokens, second.answer(prompts[2]).text) == (0, cold.text)
+        for server in (first, second):
+
+            def is_served_from_the_cache(server=server):
+                server.forget_own_cache()
+                return server.answer(prompts[0]) == own_hits[0]
+
+            wait_for(is_served_from_the_cache)
+        assert (daemon_pid(folder) not in (None, killed), deployment.tier("disk")["hit_tokens"]) == (True, HIT)
+
+        first.kill(daemon_too=False)
+        second.forget_own_cache()
+        said = second.complete(prompts[1], kv_transfer_params={"tierkv": {"explain": True}})["kv_transfer_params"]
+        assert (said["tierkv"]["loaded_tokens"], said["tierkv"]["explain"]["token"]) == (HIT, HIT)
+        heir = daemon_pid(folder)
+        second.kill(daemon_too=False)
+        wait_for(lambda: not is_running(heir))

@@ -7,9 +7,8 @@ import time
 import torch
 import transformers
 
-from tests.engines.vllm_server import Server, stats, tierkv_config
+from tests.engines.vllm_server import Server, cache_of, stats, tierkv_config
 from tests.support.waiting import wait_for
-from tierkv.daemon import control
 
 LAYERS, HEAD_WIDTH, PAGE_TOKENS, ITEM_BYTES = 4, 64, 32, 2
 _COMMON = {
@@ -72,7 +71,7 @@ class Deployment:
 
     def flush(self, replica=0):
         wait_for(lambda: not stats(self.folder, replica)["leases"])
-        control.ask(self.folder / f"replica-{replica}", "flush")
+        cache_of(self.folder, replica).flush()
 
     def tier(self, name, replica=0):
         return stats(self.folder, replica)["tiers"][name]

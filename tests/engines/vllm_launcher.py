@@ -14,16 +14,19 @@ In both versions vLLM's processes are forked, where it would spawn them, and tor
 its weight after packing it, as it does on a GPU. Without that, tierkv could not check the weights after a sleep.
 """
 
+import ctypes
 import importlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import sysconfig
 import traceback
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+_NEW_PID, _NEW_MOUNTS = 0x20000000, 0x20000
 _IMPORTED_ONCE = (
     "vllm.v1.worker.cpu_worker",
     "vllm.entrypoints.cli.serve",
@@ -92,10 +95,23 @@ def _prepare():
     registry._run_in_subprocess = lambda inspect: inspect()  # That process would import everything again.
 
 
+def _become_a_node():
+    """Goes on as the first process of a PID namespace, with a /proc of its own. It needs root."""
+    if ctypes.CDLL(None).unshare(_NEW_PID | _NEW_MOUNTS):
+        raise OSError("cannot make namespaces")
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os._exit(1)
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    subprocess.run(["mount", "-t", "proc", "proc", "/proc"], check=True)
+
+
 def _serve(arguments, log):
     from vllm.entrypoints.cli.main import main
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if "--nnodes" in arguments:
+        _become_a_node()
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)

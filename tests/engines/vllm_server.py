@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.support.daemons import kill_daemon
 from tests.support.waiting import wait_for
-from tierkv.daemon import control
+from tierkv.cli.reaching import running_cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENVIRONMENT = {
@@ -59,8 +60,12 @@ def tierkv_flags(folder, **settings):
     return ["--kv-transfer-config", json.dumps(tierkv_config(folder, **settings))]
 
 
+def cache_of(folder, replica=0):
+    return running_cache(str(folder / f"replica-{replica}"))
+
+
 def stats(folder, replica=0):
-    return control.ask(folder / f"replica-{replica}", "stats")
+    return cache_of(folder, replica).stats()
 
 
 def dtype():
@@ -132,6 +137,7 @@ class Server:
         arguments += [] if "--compilation-config" in flags else ["--enforce-eager"]
         arguments += ["--kv-cache-memory-bytes", 2**31, "--num-gpu-blocks-override", pages, "--max-num-seqs", 16]
         arguments = list(map(str, [*arguments, "--enable-prompt-tokens-details", *flags]))
+        self._folders = re.findall(r'"path": "(/[^"]+)"', " ".join(arguments))
         if launcher:
             self._process = launcher.start(arguments, self.log)
         else:
@@ -141,7 +147,7 @@ class Server:
                     [command, *arguments], stdout=log, stderr=log, env=variables, start_new_session=True
                 )
         self._killed, deadline = False, time.monotonic() + 300
-        while not self._is_up():
+        while "--headless" not in flags and not self._is_up():
             if not _is_running(self._process) or time.monotonic() > deadline:
                 self.kill()
                 raise RuntimeError(f"vllm serve did not start:\n{self.log.read_text()[-12000:]}")
@@ -203,7 +209,7 @@ class Server:
     def send_signal(self, number):
         os.killpg(self._process.pid, number)
 
-    def kill(self):
+    def kill(self, daemon_too=True):
         """Returns once all its processes have ended, and so have let go of the cache's folder."""
         if self._killed:
             return
@@ -211,6 +217,10 @@ class Server:
         with contextlib.suppress(psutil.NoSuchProcess):
             processes += self._process.children(recursive=True)
         shared_memory = {path for process in processes for path in _shared_memory(process)}
+        with contextlib.suppress(ProcessLookupError):
+            self.send_signal(signal.SIGSTOP)  # So that it starts no other daemon, and this one does not flush.
+        for folder in self._folders if daemon_too else ():
+            kill_daemon(folder)
         with contextlib.suppress(ProcessLookupError):
             self.send_signal(signal.SIGKILL)
         while any(map(_is_running, processes)):

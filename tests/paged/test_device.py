@@ -59,7 +59,7 @@ def test_host_memory_is_locked_in_chunks_and_the_rest_is_used_as_it_is(gpu_rig, 
         gpu_rig.device.takes_pageable = chunks is not None
     engine.step()
     monkeypatch.setattr(mover, "time", time)
-    assert engine.workers[0]._mover.locked_bytes == 4096 * (4 if chunks is None else chunks)
+    assert engine.workers[0]._attachment.mover.locked_bytes == 4096 * (4 if chunks is None else chunks)
     engine.save(list(range(100, 149)))  # So that the next blocks lie across the first edge.
     assert round_trip(engine) == 48
 
@@ -98,7 +98,10 @@ def test_a_step_has_one_gather_and_its_loads_take_no_buffer_and_leave_the_model_
         engine.step()
         ended += engine.cache.loaded()
     assert [tokens for _, tokens in ended] == [8] * 8
-    assert (device.kernels[1:], "memcpyAsync" in dict(device.calls)) == ([engine.workers[0]._mover._up], False)
+    assert (device.kernels[1:], "memcpyAsync" in dict(device.calls)) == (
+        [engine.workers[0]._attachment.mover._up],
+        False,
+    )
     assert (len(sizes), max(sizes) < 1024) == (2, True)  # The two tables.
     engine.close()
 

@@ -31,8 +31,12 @@ class Ranks:
         self.layers = [[rig.to_device(torch.zeros_like(layer)) for layer in rank] for rank in self.values]
         device = {"_device": rig.device} if hasattr(rig, "device") else {}
         self.workers = [PagedWorker([layers], **device, _copies=[copies]) for layers in self.layers]
-        shards = [worker.shard for worker in self.workers]
-        self.cache = PagedCache("m", [PageGroup(4)], shards, path, **{"block_tokens": 8, "host": "1MiB"} | settings)
+        self.cache = PagedCache(
+            "m", [PageGroup(4)], self.shards(), path, **{"block_tokens": 8, "host": "1MiB"} | settings
+        )
+
+    def shards(self):
+        return [worker.shard for worker in self.workers]
 
     def fill(self, real):
         for layers, values in zip(self.layers, self.values, strict=True):

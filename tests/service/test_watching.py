@@ -69,7 +69,7 @@ def test_a_router_that_follows_the_events_has_the_index(monkeypatch):
 
 def test_a_follower_that_falls_far_behind_is_dropped(service, monkeypatch):
     monkeypatch.setattr(feed, "_SLACK", 4)
-    source, store = feed.Feed(service.hub.core), service.connect(LAYOUT)
+    source, store = service.hub.cache.feed, service.connect(LAYOUT)
     follower = source.follow()
     put(store, sequence("a", 6))
     store.delete(everything=True)

@@ -78,8 +78,9 @@ def _audit_tier(directory, tier, rows):
     if tier.pages:
         spans = [span for block in here for span in directory.placement.spans(tier, block)]
         _assert_apart(spans)
-        assert len(tier.pages._next) - len(tier.pages._free) == tier.used // tier.pages.page_bytes
-        assert len(tier.pages._next) * tier.pages.page_bytes <= tier.capacity
+        free = sum(length * len(firsts) for length, firsts in tier.pages._free.items())
+        assert tier.pages._top - free == tier.used // tier.pages.page_bytes
+        assert tier.pages._top * tier.pages.page_bytes <= tier.capacity
 
 
 def _assert_apart(spans):

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.torture import cuts, damages, drives, folders, forks, kills, outages, soak
+from tests.torture import cuts, daemons, damages, drives, folders, forks, kills, outages, soak
 from tests.torture.children import BrokenError
 from tests.torture.fuzz import TARGETS, driver
 
@@ -34,6 +34,10 @@ def rows(short):
         "outages": Row(outages.trial, len(outages.FAULTS) * (1 if short else 16)),
         "soak": Row(partial(soak.trial, operations=1600 if short else 500_000), 2),
         "forks": Row(forks.trial, 2 if short else 40),
+        **{
+            blow: Row(partial(daemons.trial, blow, count // 10 if short else count), 1 if short else 4)
+            for blow, count in zip(daemons.BLOWS, (50, 10, 50), strict=True)
+        },
         **{f"fuzz-{name}": Row(partial(driver.trial, name, short), 1) for name in TARGETS},
     }
 

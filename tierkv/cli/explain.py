@@ -1,14 +1,14 @@
-"""Ask a service how much of a prompt it has, and why not more."""
+"""Ask a running cache how much of a prompt it has, and why not more."""
 
 import argparse
 import json
 
 from tierkv.cli import naming
-from tierkv.cli.reaching import call
+from tierkv.cli.reaching import WHERE, running_cache
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", help="the service")
+    parser.add_argument("url", help=WHERE)
     parser.add_argument("prompt", help="a file of token ids, or - for standard input")
     naming.add_options(parser)
 
@@ -16,9 +16,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tierkv.client.wire import explanation_from_json
 
+    cache = running_cache(args.url)
     answers = [
-        call(args.url, "POST", "/explain", head, tokens) | {"tokens": head["tokens"], "layout": head["layout"]}
-        for head, tokens in naming.prefixes(args, args.prompt)
+        cache.explain(prompt) | {"tokens": len(prompt.tokens) // 4, "layout": prompt.layout}
+        for prompt in naming.prompts(args, cache)
     ]
     if args.json:
         print(json.dumps(answers, indent=2))

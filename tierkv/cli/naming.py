@@ -1,11 +1,11 @@
-"""The flags that name a prefix in a service."""
+"""The flags that name a prefix in a running cache."""
 
 import argparse
 import json
 import re
 from typing import Any
 
-from tierkv.cli.reaching import call
+from tierkv.cli.reaching import Prompt, Reached, add_selection
 from tierkv.errors import InputError
 from tierkv.lint.log import read_log
 from tierkv.sizes import MIB
@@ -18,10 +18,9 @@ _MAX_BYTES = 128 * MIB
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", help="read the prompt as text, or as one chat request in JSON")
-    parser.add_argument("--tenant", help="whose blocks (default: the key's own)")
-    parser.add_argument("--model", help="the model's fingerprint")
+    add_selection(parser)
     parser.add_argument("--adapter", default="", help="the adapter's fingerprint")
-    parser.add_argument("--layout", metavar="FILE", help="a layout in JSON (default: those that the service has seen)")
+    parser.add_argument("--layout", metavar="FILE", help="a layout in JSON (default: those that the cache has seen)")
 
 
 def _text(path: str) -> str:
@@ -49,24 +48,24 @@ def _ids(text: str, name: str) -> list[int]:
     return list(map(int, words))
 
 
-def _layouts(args: argparse.Namespace) -> list[Any]:
+def _layouts(args: argparse.Namespace, cache: Reached) -> list[Any]:
     if args.layout:
         text = _text(args.layout)
         try:
             return [json.loads(text)]
         except (ValueError, RecursionError) as error:
             raise InputError(f"{name_of(args.layout)} is not JSON: {error}") from None
-    seen = call(args.url, "GET", "/layouts")["layouts"]
+    seen = cache.layouts()
     if not (layouts := [layout for layout in seen if args.model in (None, layout["model"])]):
         known = f"It has seen: {', '.join(sorted({repr(s['model']) for s in seen}))}." if seen else "Give --layout."
-        raise InputError(f"No engine has used the service with such a model since it started. {known}")
+        raise InputError(f"No engine has used the cache with such a model since it started. {known}")
     return layouts
 
 
-def prefixes(args: argparse.Namespace, path: str) -> list[tuple[dict[str, Any], bytes]]:
-    """The head and the tokens of a request, for each layout."""
-    from tierkv.keys import token_array
+def prompts(args: argparse.Namespace, cache: Reached) -> list[Prompt]:
+    """One for each layout."""
+    from tierkv.keys import salt_tenant, token_array
 
-    tokens = token_array(_tokens(path, args.tokenizer))
-    head = {"tokens": len(tokens), "tenant": args.tenant, "adapter": args.adapter}
-    return [(head | {"layout": layout}, tokens.tobytes()) for layout in _layouts(args)]
+    tokens = token_array(_tokens(args.prompt, args.tokenizer)).tobytes()
+    tenant = salt_tenant(args.cache_salt) if args.cache_salt else args.tenant
+    return [Prompt(layout, tokens, tenant, args.adapter) for layout in _layouts(args, cache)]

@@ -1,26 +1,27 @@
-"""List the pins of a running engine or service, or release one."""
+"""List the pins of a running cache, or release one."""
 
 import argparse
 import json
 
-from tierkv.cli.reaching import ask, running_stores
+from tierkv.cli.reaching import WHERE, running_caches
 from tierkv.cli.table import format_table
 from tierkv.errors import PinError
 from tierkv.sizes import format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="the folder that the engine was given, or the service's URL")
+    parser.add_argument("path", help=WHERE)
     parser.add_argument("--release", metavar="ID", help="end this pin, in each replica that has it")
 
 
 def run(args: argparse.Namespace) -> int:
-    pins = [{"folder": str(folder)} | pin for folder in running_stores(args.path) for pin in ask(folder, "pins")]
+    caches = {cache.name: cache for cache in running_caches(args.path)}
+    pins = [{"folder": name} | pin for name, cache in caches.items() for pin in cache.pins()]
     if args.release is not None:
         if not (pins := [pin for pin in pins if pin["id"] == args.release]):
             raise PinError(f"There is no pin {args.release!r}. It may have expired.")
         for pin in pins:
-            ask(pin["folder"], "unpin", pin_id=pin["id"])
+            caches[pin["folder"]].unpin(pin["id"])
     if args.json:
         print(json.dumps({"pins" if args.release is None else "released": pins}, indent=2))
         return 0

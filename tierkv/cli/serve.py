@@ -1,14 +1,13 @@
 """Run a cache that several engines share, and a chat gateway if given a model."""
 
 import argparse
-import contextlib
 import json
 import logging
 import os
-import resource
 import signal
 import sys
 
+from tierkv.daemon.process import prepare_to_serve
 from tierkv.extras import needs
 from tierkv.service import settings
 
@@ -20,7 +19,6 @@ _STORE_FLAGS = {
     "remote": "the URL of a Valkey, a Redis or a bucket to share blocks through",
     "trace": "a file to record the traffic in, for `tierkv plan`",
 }
-_SWITCH_SECONDS = 0.0005  # A lookup may have to wait this long for a thread that is moving blocks.
 
 
 def _flags() -> dict[str, str]:
@@ -52,12 +50,12 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn takes it first, drains, and sends it again.
     with needs("service", "`tierkv serve`"):
         from tierkv.service.server import open_server
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    with contextlib.suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    prepare_to_serve()
     with open_server(chosen) as server:
-        print(json.dumps({"url": server.url}) if args.json else f"tierkv is serving at {server.url}", flush=True)
+        urls = {"url": server.url} | (
+            {"socket": f"unix://{os.path.abspath(at)}"} if (at := chosen.service.socket) else {}
+        )
+        print(json.dumps(urls) if args.json else f"tierkv is serving at {' and '.join(urls.values())}", flush=True)
         try:
             server.listen()
         finally:

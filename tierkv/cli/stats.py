@@ -1,9 +1,9 @@
-"""Show the tiers and counters of a running engine or service."""
+"""Show the tiers and counters of a running cache."""
 
 import argparse
 import json
 
-from tierkv.cli.reaching import ask, running_stores
+from tierkv.cli.reaching import WHERE, running_caches
 from tierkv.cli.table import format_table
 from tierkv.sizes import format_size
 
@@ -11,16 +11,16 @@ _DRIVE_SIZES = ("cap_bytes", "used_bytes", "written_bytes")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="the folder that the engine was given, or the service's URL")
+    parser.add_argument("path", help=WHERE)
     parser.add_argument("--flush", action="store_true", help="first wait until all that is stored is on disk")
 
 
 def run(args: argparse.Namespace) -> int:
     stores = {}
-    for folder in running_stores(args.path):
+    for cache in running_caches(args.path):
         if args.flush:
-            ask(folder, "flush")
-        stores[str(folder)] = ask(folder, "stats")
+            cache.flush()
+        stores[cache.name] = cache.stats()
     if args.json:
         print(json.dumps(stores, indent=2))
         return 0

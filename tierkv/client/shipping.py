@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-import os
 import ssl
 from collections.abc import AsyncIterator
 from typing import Any
 
 import aiofiles
-import aiofiles.os
 import httpx2
 
 from tierkv.client.transport import Transport, key_header, refusal
@@ -34,23 +32,15 @@ async def _post(url: str, route: str, body: bytes | AsyncIterator[bytes]) -> Asy
         raise ServiceError(f"No answer from the service at {url}: {error!r}") from None
 
 
-async def export_to(path: str, url: str, head: dict[str, Any], tokens: bytes) -> dict[str, int]:
-    """The file appears only when it is whole, and only if there was something to put in it."""
-    draft, nbytes = f"{path}.{os.getpid()}.part", 0
-    try:
-        async with _post(url, "/export", json.dumps(head).encode() + b"\n" + tokens) as response:
-            if not (blocks := int(response.headers.get("Tierkv-Blocks", 0))):
-                raise InputError("The service has no such blocks, so nothing was written.")
-            async with aiofiles.open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                async for chunk in response.aiter_bytes(_CHUNK_BYTES):
-                    nbytes += await file.write(chunk)
-        await aiofiles.os.replace(draft, path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-    return {"blocks": blocks, "bytes": nbytes}
+async def export_to(descriptor: int, url: str, head: dict[str, Any], tokens: bytes) -> dict[str, int]:
+    nbytes = 0
+    async with (
+        _post(url, "/export", json.dumps(head).encode() + b"\n" + tokens) as response,
+        aiofiles.open(descriptor, "wb", closefd=False) as file,
+    ):
+        async for chunk in response.aiter_bytes(_CHUNK_BYTES):
+            nbytes += await file.write(chunk)
+    return {"blocks": int(response.headers.get("Tierkv-Blocks", 0)), "bytes": nbytes}
 
 
 async def import_from(path: str, url: str) -> Any:

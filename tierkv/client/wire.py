@@ -58,6 +58,11 @@ def layout_to_json(layout: Layout) -> dict[str, Any]:
     return {"model": layout.model, "groups": groups, "rank": layout.rank, "ranks": layout.ranks}
 
 
+def layout_from_json(given: Mapping[str, Any]) -> Layout:
+    groups = [GROUP_KINDS[g["kind"]](**{k: v for k, v in g.items() if k != "kind"}) for g in given["groups"]]
+    return Layout(given["model"], groups=groups, rank=given.get("rank", 0), ranks=given.get("ranks", 1))
+
+
 def expiry_to_json(expiry: Expiry | None) -> dict[str, Any] | None:
     if type(expiry) is Sliding:
         return {"sliding": expiry.seconds}
@@ -73,11 +78,14 @@ def pin_to_json(pin: Pin) -> dict[str, Any]:
     return vars(pin) | {"expiry": expiry_to_json(pin.expiry), "expires_at": when}
 
 
+def expiry_from_json(given: Mapping[str, Any] | None) -> Expiry | None:
+    if not given:
+        return None
+    return Sliding(given["sliding"]) if "sliding" in given else Until(datetime.fromisoformat(given["until"]))
+
+
 def pin_from_json(pin: Mapping[str, Any]) -> Pin:
-    expiry: Expiry | None = None
-    if given := pin["expiry"]:
-        expiry = Sliding(given["sliding"]) if "sliding" in given else Until(datetime.fromisoformat(given["until"]))
-    return _build(Pin, pin, expiry=expiry, expires_at=_time(pin["expires_at"]))
+    return _build(Pin, pin, expiry=expiry_from_json(pin["expiry"]), expires_at=_time(pin["expires_at"]))
 
 
 def count_from_json(name: str, answer: Mapping[str, Any], most: int = 2**63) -> int:
@@ -90,6 +98,10 @@ def count_from_json(name: str, answer: Mapping[str, Any], most: int = 2**63) -> 
 def hit_from_json(answer: Mapping[str, Any], most: int) -> Hit:
     tiers = dict.fromkeys(TIER_NAMES, 0) | answer["by_tier"]
     return Hit(count_from_json("tokens", answer, most), {name: count_from_json(name, tiers, most) for name in tiers})
+
+
+def explanation_to_json(why: Explanation) -> dict[str, Any]:
+    return vars(why) | {"when": why.when and why.when.isoformat()}
 
 
 def explanation_from_json(answer: Mapping[str, Any]) -> Explanation:

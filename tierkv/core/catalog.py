@@ -1,6 +1,7 @@
 """Blocks by key and not by prefix: what is stored, and where blocks that come with their own keys belong."""
 
 import contextlib
+import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ from tierkv.core.core import Core
 from tierkv.core.load import Load
 from tierkv.directory.matching import Piece, match
 from tierkv.directory.queues import NO_BLOCK
-from tierkv.keys import Chain, Kind, Prefix
+from tierkv.keys import Chain, Kind, Prefix, salt_tenant
 
 _LAST_END = 2**32 - 1  # That the index can hold.
+_ROWS_A_SLICE = 4096
 
 
 class Label(NamedTuple):
@@ -45,26 +47,45 @@ class Catalog:
 
     def of_scope(self, model: str | None, tenants: Container[str | None]) -> list[Label]:
         """None is any."""
-        index = self._index
-        with self._core.lock:
-            stored = (b for b in index.blocks.values() if index.where[b] and model in (None, index.kind[b].model))
-            return self.labels(b for b in stored if None in tenants or index.kind[b].tenant in tenants)
+        index, found = self._index, list[Label]()
+
+        def listing() -> Iterator[int]:
+            for block, kind in enumerate(index.kind):
+                if index.where[block] and model in (None, kind.model) and (None in tenants or kind.tenant in tenants):
+                    found.append(Label(index.key[block], index.key[index.parent[block]], kind, index.end[block]))
+                yield 0
+
+        self._core.in_slices(listing)
+        return sorted(found, key=lambda label: 2 * label.end - label.kind.chained)
+
+    def _kinds(self) -> Iterable[Kind]:
+        """It needs no lock, and lets go of the GIL as it goes."""
+        kinds, found = self._index.kind, dict[int, Kind]()
+        for start in range(0, len(kinds), _ROWS_A_SLICE):
+            some = kinds[start : start + _ROWS_A_SLICE]
+            found.update(zip(map(id, some), some, strict=True))
+            time.sleep(0)
+        return found.values()
 
     def tenants(self) -> set[str]:
-        with self._core.lock:
-            kinds = list(self._index.kind)
-        return {kind.tenant for kind in kinds}
+        return {kind.tenant for kind in self._kinds()}
 
     def accounts(self) -> dict[str, dict[str, int]]:
         with self._core.lock:
             return self._directory.usage()
 
-    def take_departures(self) -> list[bytes]:
-        """The keys that have left since the last call."""
-        with self._core.lock:
-            departures = self._directory.placement.departures
-            left, departures.news = departures.news or [], []
-            return left
+    def users(self, account: str) -> list[str]:
+        """The tenants that share an account's key and quota, as `acme/alice` does that of `acme`."""
+        known = self.tenants() if account in self._directory.accounts else ()
+        return [tenant for tenant in known if tenant.startswith(f"{account}/")]
+
+    def salted(self, salt: str) -> list[str]:
+        """The tenants of a vLLM `cache_salt`: its own, and its name under the key of each engine that used it."""
+        name = salt_tenant(salt)
+        return [name, *(tenant for tenant in self.tenants() if tenant.endswith(f"/{name}"))]
+
+    def models(self) -> set[str]:
+        return {kind.model for kind in self._kinds()}
 
     def load(self, wanted: Sequence[tuple[bytes, int]]) -> Load:
         """Of blocks by key and size, up to the first that is gone. Each counts as one token."""

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("tierkv")
 BATCH_BYTES = 64 * MIB
+# Has another process copy a batch, and says whether it did. It raises only if that process may still be copying, and
+# the batch's room is then never given to another.
+Relay = Callable[[list[Placed]], bool]
 
 
 class Stretch(NamedTuple):
@@ -97,15 +100,34 @@ def on_device(core: "Core", tensor: torch.Tensor) -> bool:
 def _streamed(
     core: "Core", stretch: Stretch, into_arena: bool, alone: bool, meanwhile: Callable[[], object] | None = None
 ) -> bool:
+    if core.gpu and stretch.part and on_device(core, stretch.part.cut(stretch.items[0].piece.number).tensor):
+        return False
+    return _stream(core.arena.tensor, stretch, into_arena, alone, meanwhile)
+
+
+def _stream(
+    arena: torch.Tensor, stretch: Stretch, into_arena: bool, alone: bool, meanwhile: Callable[[], object] | None = None
+) -> bool:
     """Does the whole of a large copy within host memory, or else nothing."""
     items, part = stretch
     offsets = [span.offset for item in items for span in item.spans]
     if not part or stretch.on_gpu or len(offsets) != len(items):
         return False
     cut = part.cut(items[0].piece.number)
-    if cut.tensor.ndim < 2 or on_device(core, cut.tensor):  # Raw bytes for a socket are better left in the cache.
+    if cut.tensor.ndim < 2:  # Raw bytes for a socket are better left in the cache.
         return False
-    return stream(core.arena.tensor, offsets, cut, into_arena, meanwhile, alone)
+    return stream(arena, offsets, cut, into_arena, meanwhile, alone)
+
+
+def copy_lent(arena: torch.Tensor, batch: list[Placed], parts: Sequence[Part | None], into_arena: bool) -> None:
+    """For a process that has mapped another's arena. The copy has ended when it returns."""
+    for stretch in _stretches(batch, parts):
+        if _stream(arena, stretch, into_arena, alone=False):
+            continue
+        if (blocks := stretch.view()) is not None:
+            (write_blocks if into_arena else read_blocks)(arena, stretch.placed, blocks)
+        elif into_arena:
+            arena[[item.spans[0].offset for item in stretch.items]] = 0
 
 
 def _staging(gpu: DeviceJobs, stretch: Stretch, nbytes: int) -> tuple[torch.Tensor, list[Spans], list[Run]]:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,18 @@ from tierkv.settings import Settings
 _log = logging.getLogger("tierkv")
 _LONGEST_NAP, _OWN_NAP = 0.25, 0.05
 _MAX_PREFETCHES = 256
+_SLICE_SECONDS, _BREAK_SECONDS = 0.0003, 0.00002
+_LENT_SECONDS = 2.0  # That a flush waits for copies which other processes are making.
+
+
+def _slice(steps: Iterator[int]) -> tuple[int, bool]:
+    """The sum of the steps of one slice of time, and whether they were the last."""
+    total, end = 0, time.monotonic() + _SLICE_SECONDS
+    for count in steps:
+        total += count
+        if time.monotonic() > end:
+            return total, False
+    return total, True
 
 
 class Core:
@@ -54,6 +67,7 @@ class Core:
         device: Device | None = None,
         *,
         shared_arena: bool = False,
+        may_grow: bool = False,
         below: Below | None = None,
         quotas: Mapping[str, Quota] | None = None,
         layout_id: bytes = EVERY_LAYOUT,
@@ -69,14 +83,15 @@ class Core:
         self.disk: DiskTier | None = None
         self.remote: RemoteTier | None = None
         self.prefetches: list[Load] = []
+        self.lent: set[int] = set()  # Blocks that another process is filling, in its own time.
         self._callers: list[int] = []  # The thread of each call in progress.
         self._late_close: Deadline | None = None
         self._closing, self._pid = threading.Event(), os.getpid()
         clock, memory = clock or Clock(), sizing.capacities(sized)
         if device is None and (settings.gpu or settings.device):
             device = CudaDevice(settings.device or "cuda")
-        self.arena = HostArena(max(memory.transit + memory.host, 4096), shared_arena)
-        if self.arena.tensor.nbytes >= streaming.LEAST_BYTES:  # Now, so that no request waits for numba.
+        self.arena = HostArena(max(memory.transit + memory.host, 4096), shared_arena, may_grow=may_grow)
+        if self.arena.nbytes >= streaming.LEAST_BYTES:  # Now, so that no request waits for numba.
             streaming.prepare()
             key_chain.prepare()
         grace = min(settings.timeout, LONGEST_SECONDS) + 1  # For the threads and the device to end what they began.
@@ -114,9 +129,20 @@ class Core:
 
     def _sweep(self, stopping: threading.Event) -> None:
         while not stopping.wait(min(max((self.directory.policy.max_idle or 0) / 10, 0.01), 10)):
+            self.in_slices(self.directory.pins.expiring)
+            self.in_slices(self.directory.deleting_idle)
+
+    def in_slices(self, begin: Callable[[], Iterator[int]]) -> int:
+        """Adds up the steps of a long job, and lets others have the lock and the GIL between them."""
+        with self.lock:
+            total, is_over = _slice(steps := begin())
+        while not is_over:
+            time.sleep(_BREAK_SECONDS)
             with self.lock:
-                self.directory.pins.expire()
-                self.directory.delete_idle()
+                more, is_over = _slice(steps)
+                total += more
+                self.wake_writer()
+        return total
 
     @property
     def pins(self) -> Pinning:
@@ -126,6 +152,13 @@ class Core:
         """Tells the codec the shapes of a layout's blocks. Raises ConfigError if the disk tier cannot hold one."""
         if self.disk:
             self.disk.add_groups(groups)
+
+    def grow_host(self, nbytes: int) -> None:
+        """Raises the host tier to this size, if the core was made so that it `may_grow`."""
+        if (host := self.directory.tiers.host) and host.pages and nbytes > host.capacity:
+            self.arena.grow(host.pages.offset + nbytes)
+            with self.lock:
+                host.capacity = host.pages.capacity = nbytes - nbytes % host.pages.page_bytes
 
     def count(self, **increments: int) -> None:
         with self.lock:
@@ -141,7 +174,7 @@ class Core:
     def pump(self) -> None:
         """Notes what has ended and starts what can start. It calls CUDA, so it is only for a caller's thread."""
         with self.lock:
-            self.directory.pins.expire()
+            _slice(self.directory.pins.expiring())
             if self.disk:
                 self.disk.check_stalls()
             if gpu := None if self.capturing() else self.gpu:
@@ -189,10 +222,12 @@ class Core:
 
     # Prefixes. `found` has the keys that only the shared tier has.
 
-    def await_arrivals(self, prefix: Prefix) -> None:
+    def await_arrivals(self, prefix: Prefix, lent_too: bool = False) -> None:
         """Waits for those of its blocks that a put has started to copy, so that one reads one's own writes."""
         with self.lock:
-            if (arriving := self.directory.arriving(prefix)) and not self.capturing():
+            blocks = self.directory.index.blocks
+            arriving = [key for key in self.directory.arriving(prefix) if lent_too or blocks[key] not in self.lent]
+            if arriving and not self.capturing():
                 self.wait_until(lambda: not any(map(self.directory.is_arriving, arriving)), Deadline(self.timeout))
 
     def find(self, prefix: Prefix) -> Set[bytes]:
@@ -241,8 +276,9 @@ class Core:
         """Removes a prefix, or else all of a model and a tenant, where None is any. `shared` is from that tier too."""
         directory, remote = self.directory, self.remote if shared else None
         with remote.barring_pulls(prefix, model, tenant) if remote else contextlib.nullcontext():
-            with self.lock:
-                count = directory.delete_prefix(prefix) if prefix else directory.delete_scope(model, tenant)
+            count = self.in_slices(
+                lambda: directory.deleting_prefix(prefix) if prefix else directory.deleting_scope(model, tenant)
+            )
             try:
                 return max(count, remote.delete(prefix, model, tenant)) if remote else count
             finally:
@@ -258,6 +294,8 @@ class Core:
 
     def flush(self, deadline: Deadline) -> None:
         with self.lock:
+            lent = set(self.lent)
+            self.lock.wait_for(lambda: lent.isdisjoint(self.lent), min(deadline.left, _LENT_SECONDS))
             if self.disk:
                 self.disk.pins.note_custom()
                 self.disk.promises.flush(deadline)

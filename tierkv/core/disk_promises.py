@@ -26,7 +26,7 @@ class Promises:
         self._reported = 0
 
     def flush(self, deadline: Deadline) -> None:
-        error = self._write(self._backlog.want_all(), deadline)
+        error = self._write([block for block in self._backlog.want_all() if block not in self._core.lent], deadline)
         if left_out := sum(drive.writer.left_out for drive in self._drives.all):
             _log.warning("%d blocks were not written, since the disk tier has no room for their sequences.", left_out)
             for drive in self._drives.all:

@@ -13,21 +13,27 @@ _SLACK = 2**17
 class Follower:
     """`pending` has the keys whose state it has yet to be told. A key is there once, however often it has changed."""
 
-    def __init__(self, keys: dict[bytes, None]) -> None:
-        self.pending, self.unsynced, self.lost = keys, len(keys), False
+    def __init__(self, keys: dict[bytes, None], watched: set[bytes] | None = None) -> None:
+        """With `watched`, it hears of those keys alone."""
+        self.pending, self.unsynced, self.lost, self.watched = keys, len(keys), False, watched
 
 
 class Feed:
-    """An event tells a block's state when it is sent, so a follower that applies them in order ends up right."""
+    """An event tells a block's state when it is sent, so a follower that applies them in order ends up right.
+
+    A core may have only one, since it empties the directory's list of news.
+    """
 
     def __init__(self, core: Core) -> None:
         self._catalog, self._lock, self._directory = Catalog(core), core.lock, core.directory
         self._followers: set[Follower] = set()
 
-    def follow(self) -> Follower:
+    def follow(self, watching: bool = False) -> Follower:
+        """One that is `watching` is for `watch`, and the others are for `take`."""
         with self._lock:
             self.hand_out()
-            self._followers.add(follower := Follower(dict.fromkeys(self._directory.index.blocks)))
+            follower = Follower({}, set()) if watching else Follower(dict.fromkeys(self._directory.index.blocks))
+            self._followers.add(follower)
             self._directory.placement.departures.news = []
         return follower
 
@@ -42,10 +48,22 @@ class Feed:
         with self._lock:
             if news := self._directory.placement.departures.news:
                 for follower in self._followers:
-                    follower.pending |= dict.fromkeys(news)
-                    if len(follower.pending) > 2 * len(self._directory.index.blocks) + _SLACK:
+                    watched = follower.watched
+                    follower.pending |= dict.fromkeys(news if watched is None else watched.intersection(news))
+                    if watched is None and len(follower.pending) > 2 * len(self._directory.index.blocks) + _SLACK:
                         follower.pending, follower.lost = {}, True
                 news.clear()
+
+    def watch(self, follower: Follower, keys: list[bytes]) -> list[bytes]:
+        """Adds keys to those that it watches. Returns all of those that are not stored now, and forgets them."""
+        assert follower.watched is not None
+        with self._lock:
+            self.hand_out()
+            gone = [key for key in follower.pending | dict.fromkeys(keys) if not self._directory.index.stored(key)]
+            follower.pending = {}
+            follower.watched.update(keys)
+            follower.watched.difference_update(gone)
+        return gone
 
     def take(self, follower: Follower) -> list[dict[str, Any]]:
         index, events = self._directory.index, list[dict[str, Any]]()

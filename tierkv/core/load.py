@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import torch
 
 from tierkv.clock import Deadline
-from tierkv.core.copy import BATCH_BYTES, copy_batch, copy_out, on_device
+from tierkv.core.copy import BATCH_BYTES, Relay, copy_batch, copy_out, on_device
 from tierkv.core.disk_reads import LEAST_PATIENCE, Delivery
 from tierkv.core.parts import Part
 from tierkv.directory import matching
@@ -203,13 +203,17 @@ class Load:
                     return batch
                 wait(self._deadline, _PATIENCE if window == self._windows[0] else _HEAD_START)
 
-    def run(self, parts: Sequence[Part | None] = ()) -> int:
+    def run(self, parts: Sequence[Part | None] | Relay = ()) -> int:
         """Brings it all to the caller's tensors, and returns `tokens`. Nothing writes to them after that.
 
         The disk's workers decode straight into tensors in host memory, in any order. So past a block that failed,
         those may have some of the blocks that follow it.
         """
         core = self._core
+        if callable(parts):
+            while batch := self.await_batch(core.wait):
+                self.end(batch, parts(batch))
+            return self.tokens
         if len(parts) == 1 and parts[0] and self._copy_whole(parts[0]):
             return self.tokens
         self._deadline = Deadline(core.timeout)

@@ -1,14 +1,16 @@
 """Makes pins hold: brings their blocks to their tier, and has them saved. `directory.pins` has their rules."""
 
+import contextlib
 import heapq
 import re
 import secrets
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tierkv.clock import Deadline
 from tierkv.core.load import Load
 from tierkv.directory.pins import PinEntry
-from tierkv.errors import InputError
+from tierkv.errors import InputError, PinError
 from tierkv.expiry import Expiry
 from tierkv.keys import Prefix
 from tierkv.results import Pin
@@ -28,6 +30,7 @@ class Pinning:
         core, pins, home = self._core, self._pins, self._directory.tiers.choose(tier)
         if pin_id is not None and not (isinstance(pin_id, str) and _ID.fullmatch(pin_id)):
             raise InputError(f"pin_id must be 1 to 64 letters, digits or any of '_.:-', not {pin_id!r}.")
+        core.in_slices(pins.expiring)
         with core.lock:
             is_new = pin_id not in pins.entries
             pin = pins.grant(pin_id or secrets.token_hex(8), layout, prefix, expiry, home, self._admit)
@@ -61,6 +64,17 @@ class Pinning:
                     self._directory.charge_pin(pin, restoring=True)
             self._bring(pin)
 
+    def adopt(self, layout: bytes) -> None:
+        """Raises the saved pins of a layout that were left on disk, as far as there is room now."""
+        tiers = self._directory.tiers
+        for pin in list(self._pins.entries.values()):
+            home = tiers.named.get(pin.asked_tier or "", tiers.top)
+            if pin.layout == layout and pin.tier is not home:
+                with contextlib.suppress(PinError):
+                    with self._core.lock:
+                        moved = self._pins.move(pin, home)
+                    self._bring(moved)
+
     def _bring(self, pin: PinEntry) -> None:
         """Tries until the timeout, since requests in progress may hold the room for a while."""
         core, deadline, left = self._core, Deadline(self._core.timeout), None
@@ -79,9 +93,17 @@ class Pinning:
                 load.run()
 
     def of_tenant(self, tenant: str | None) -> list[Pin]:
-        with self._core.lock:
-            pins = map(self._pins.describe, self._pins.entries.values())
-            return [pin for pin in pins if tenant in (None, pin.tenant)]
+        found = list[Pin]()
+
+        def listing() -> Iterator[int]:
+            yield from self._pins.expiring()
+            for entry in list(self._pins.entries.values()):
+                if self._pins.stands(entry) and tenant in (None, (pin := self._pins.describe(entry)).tenant):
+                    found.append(pin)
+                yield 0
+
+        self._core.in_slices(listing)
+        return found
 
     def soonest(self, count: int) -> list[Pin]:
         """Those that will end first."""

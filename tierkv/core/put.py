@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tierkv.clock import Deadline
-from tierkv.core.copy import BATCH_BYTES, copy_batch, copy_in
+from tierkv.core.copy import BATCH_BYTES, Relay, copy_batch, copy_in
 from tierkv.core.parts import Part
 from tierkv.directory.matching import Placed
 from tierkv.directory.storing import Offer
@@ -20,8 +20,9 @@ _FIRST_BYTES = BATCH_BYTES // 4  # Nothing is copied while the first batch is be
 class Put:
     """`take`, `end` and `close` never wait. A driver fills each batch that it takes, and then ends it."""
 
-    def __init__(self, core: "Core", offer: Offer, on_host: bool = False) -> None:
-        """`on_host` passes over the GPU tier."""
+    def __init__(self, core: "Core", offer: Offer, on_host: bool = False, lent: bool = False) -> None:
+        """`on_host` passes over the GPU tier. `lent` says that another process fills the batches."""
+        self._lent = lent
         self._core, self._placement, self._on_host = core, core.directory.placement, on_host
         with core.lock:
             self.progress = core.directory.begin_store(offer)
@@ -33,11 +34,15 @@ class Put:
             if not self._on_host and core.gpu and core.gpu.staging_full:
                 return []
             begun = self.progress.begin(max_bytes, early, self._on_host)
+            if self._lent:
+                core.lent.update(piece.block for piece, _ in begun)
             return [Placed(piece, tier, spans(tier, block)) for piece, (block, _, tier) in begun if tier]
 
     def end(self, batch: list[Placed], ok: bool) -> None:
         """From now on its blocks can be found, if it went well. It may come after `close`."""
         with self._core.lock:
+            if self._lent:
+                self._core.lent.difference_update(item.piece.block for item in batch)
             self._placement.end_all([Move(item.piece.block, None, item.tier) for item in batch], ok)
             self._core.lock.notify_all()
 
@@ -56,9 +61,10 @@ class Put:
                 pass
             return batch
 
-    def run(self, parts: Sequence[Part | None], deadline: Deadline) -> int:
+    def run(self, parts: Sequence[Part | None] | Relay, deadline: Deadline) -> int:
         """Copies it all from the caller's tensors and closes. Returns how many tokens would now hit."""
         core, limit, reached, waited, ahead = self._core, None, 0, False, list[Placed]()
+        self._lent = callable(parts)
         later_bytes = BATCH_BYTES if core.gpu else 2 * BATCH_BYTES
 
         def wait() -> bool:
@@ -79,8 +85,13 @@ class Put:
                     break
                 ahead.clear()
                 reached = max(reached, *(item.spans[-1].end for item in batch))
-                copy = partial(copy_in, core, meanwhile=take_ahead, alone=waited)
-                if failed := copy_batch(core, batch, parts, copy, self.end):
+                if callable(parts):
+                    self.end(batch, ok := parts(batch))
+                    failed = [] if ok else batch
+                else:
+                    copy = partial(copy_in, core, meanwhile=take_ahead, alone=waited)
+                    failed = copy_batch(core, batch, parts, copy, self.end)
+                if failed:
                     limit = min(item.piece.end for item in failed) - 1
                     break
         finally:

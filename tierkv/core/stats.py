@@ -28,6 +28,8 @@ class Counters:
 
 def gather_stats(core: "Core", files: bool = True) -> Stats:
     """Without `files` it leaves out the disk's files and drives, so an engine's step can afford it."""
+    if files:
+        core.in_slices(core.directory.pins.expiring)
     with core.lock:
         file_bytes, drives = (core.disk.file_bytes(), core.disk.drive_stats()) if core.disk and files else (0, ())
         directory, counters = core.directory, asdict(core.counters)

@@ -1,1 +1,1 @@
-"""The ways into a running store from other processes on its machine."""
+"""One cache for the processes of a machine. They map its memory, and the socket carries only keys and places."""

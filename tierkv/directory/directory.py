@@ -1,6 +1,7 @@
 """The directory as its drivers see it."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +16,10 @@ from tierkv.directory.queues import NO_BLOCK
 from tierkv.directory.spilling import Spilling
 from tierkv.directory.storing import Offer, Retention, Storing
 from tierkv.directory.tier import Capacities, Tier
-from tierkv.keys import Prefix
+from tierkv.keys import Kind, Prefix
 from tierkv.results import Hit, Reason
+
+_CHILDREN_A_STEP = 1024
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Directory:
         optional = (offer.admission or policy.admission) == "learned" and bool(
             self.tiers.disk or not policy.feeds_remote
         )
-        return Storing(self.placement, offer, policy.retention, optional)
+        return Storing(self.placement, offer, offer.retention or policy.retention, optional)
 
     def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True, have: int = 0) -> Loading:
         pieces = matching.pieces(self.index, prefix, tokens)
@@ -99,31 +102,53 @@ class Directory:
                 if to and to.open:
                     self.placement.evict(tier, block)
 
-    def delete_prefix(self, prefix: Prefix) -> int:
-        return self._delete(self._own_blocks(prefix), Reason.DELETED)
+    # Each step of a deletion does little work, and gives the blocks that it removed. Anything may happen between two.
 
-    def delete_scope(self, model: str | None, tenant: str | None) -> int:
-        kinds = self.index.kind
-        chosen = [
-            block
-            for block in self.index.blocks.values()
-            if model in (None, kinds[block].model) and tenant in (None, kinds[block].tenant)
-        ]
-        return self._delete(chosen, Reason.DELETED)
+    def deleting_prefix(self, prefix: Prefix) -> Iterator[int]:
+        key = self.index.key
+        own = [(block, key[block]) for block in self._own_blocks(prefix)]
+        return self._deleting((block if key[block] == known else NO_BLOCK for block, known in own), Reason.DELETED)
+
+    def covers(self, tenant: str | None, kind: Kind) -> bool:
+        return tenant in (None, kind.tenant)
+
+    def deleting_scope(self, model: str | None, tenant: str | None) -> Iterator[int]:
+        kinds, rows = self.index.kind, range(len(self.index.kind))
+        chosen = (b if model in (None, kinds[b].model) and self.covers(tenant, kinds[b]) else NO_BLOCK for b in rows)
+        return self._deleting(chosen, Reason.DELETED)
+
+    def deleting_idle(self) -> Iterator[int]:
+        if self.policy.max_idle is None or not self.index.blocks:
+            return iter(())
+        index, used_at, since = self.index, np.array(self.index.used_at), self.clock.steady() - self.policy.max_idle
+
+        def is_idle(block: int) -> bool:
+            return 0 < index.used_at[block] < since and not (self.placement.pinned(block) or index.holds[block])
+
+        idle = np.flatnonzero((used_at > 0) & (used_at < since))
+        return self._deleting((b if is_idle(b) else NO_BLOCK for b in map(int, idle)), Reason.IDLE)
 
     def delete_idle(self) -> int:
-        if self.policy.max_idle is None or not self.index.blocks:
-            return 0
-        used_at = np.array(self.index.used_at)
-        idle = np.flatnonzero((used_at > 0) & (used_at < self.clock.steady() - self.policy.max_idle)).tolist()
-        return self._delete((b for b in idle if not self.placement.pinned(b) and not self.index.holds[b]), Reason.IDLE)
+        return sum(self.deleting_idle())
 
-    def _delete(self, blocks: Iterable[int], reason: Reason) -> int:
-        doomed = self.index.with_descendants(blocks)
-        count = sum(map(self.placement.present, doomed))
-        pinned = any(map(self.placement.pinned, doomed))
-        for block in doomed:
-            self.placement.delete(block, reason)
+    def _deleting(self, roots: Iterable[int], reason: Reason) -> Iterator[int]:
+        """A block goes only when all its descendants have, those that were stored meanwhile among them."""
+        index, placement, pinned = self.index, self.placement, False
+        for root in roots:
+            path = [(root, index.key[root])] if index.key[root] else []
+            while path:
+                block, key = path[-1]
+                is_same = index.key[block] == key
+                children = ((child, index.key[child]) for child in index.children(block) if index.key[child])
+                if is_same and (more := list(itertools.islice(children, _CHILDREN_A_STEP))):
+                    path += more
+                    yield 0
+                    continue
+                path.pop()
+                if is_same:
+                    present, pinned = placement.present(block), pinned or placement.pinned(block)
+                    placement.delete(block, reason)
+                    yield present
+            yield 0
         if pinned:
-            self.pins.remove_deleted()
-        return count
+            yield from self.pins.removing_deleted()

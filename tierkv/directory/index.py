@@ -126,14 +126,5 @@ class Index:
             yield block
             block = self.parent[block]
 
-    def with_descendants(self, blocks: Iterable[int]) -> list[int]:
-        """Each once, a sequence's tail before its head."""
-        found, todo = set(), list(blocks)
-        while todo:
-            if (block := todo.pop()) not in found:
-                found.add(block)
-                todo.extend(self.children(block))
-        return self.tail_first(found)
-
     def tail_first(self, blocks: Iterable[int]) -> list[int]:
         return sorted(blocks, key=lambda block: (-self.end[block], self.kind[block].chained))

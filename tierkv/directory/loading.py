@@ -69,17 +69,16 @@ class Loading:
         return self._pieces[self._taken].end if self._taken < len(self._pieces) else None
 
     def lease_whole(self) -> list[int]:
-        """The short way for a new load that is all in host memory, a page to a block: leases it, and gives the offsets.
+        """The short way for a new load that is all in host memory, a run to a block: leases it, and gives the offsets.
 
         Any other load gets none. `end_whole` must follow.
         """
         host, where, blocks = self._tiers.host, self._index.where, [piece.block for piece in self._pieces]
         if not (host and host.pages and blocks) or self._to_gpu or len(self._waiting) < len(blocks):
             return []
-        kind, page_bytes = self._index.kind, host.pages.page_bytes
-        if not all([where[block] & HOST and kind[block].nbytes <= page_bytes for block in blocks]):  # noqa: C419
+        leases, place, start, page_bytes = host.leases, host.place, host.pages.offset, host.pages.page_bytes
+        if not all([where[block] & HOST and place[block] not in host.pages.split for block in blocks]):  # noqa: C419
             return []
-        leases, place, start = host.leases, host.place, host.pages.spans(0, 1)[0].offset
         for block in blocks:
             leases[block] += 1
         self._placement.leases += len(blocks)

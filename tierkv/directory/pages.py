@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from array import array
 from collections.abc import Sequence
 
 from tierkv.spans import Span, Spans
@@ -18,43 +17,76 @@ def page_size(block_sizes: Sequence[int], has_spine: bool) -> int:
 
 
 class PagePool:
-    """Hands out the lowest free pages, so that a sequence's blocks lie side by side and copy as one run."""
+    """Hands out runs of pages. A block has one run unless the free pages lie apart, so none starves for a gap.
 
-    def __init__(self, offset: int, page_bytes: int) -> None:
-        self.page_bytes = page_bytes
-        self._offset = offset
-        self._next = array("I")  # Links a block's pages. Its length is the count of pages ever used.
-        self._free: list[int] = []
+    Of equal runs the lowest goes first, so that a sequence's blocks lie side by side and copy as one.
+    """
+
+    def __init__(self, offset: int, page_bytes: int, capacity: int = 0) -> None:
+        self.offset, self.page_bytes, self.capacity = offset, page_bytes, capacity
+        self.split: dict[int, list[tuple[int, int]]] = {}  # The first page and length of each run of such a block.
+        self._top = 0  # No page from here on is in use.
+        self._free: dict[int, list[int]] = {}  # For each length, a heap of the first pages of the free runs.
+        self._unjoined = 0  # Runs that were freed since neighbours were last joined.
 
     def cost(self, nbytes: int) -> int:
         return -(-nbytes // self.page_bytes) * self.page_bytes
 
     def allocate(self, cost: int) -> int:
         """The first page of a new block. The caller has checked that there is room."""
-        first = page = self._take()
-        for _ in range(cost // self.page_bytes - 1):
-            following = self._next[page] = self._take()
-            page = following
+        length = cost // self.page_bytes
+        if length in self._free:
+            return self._take(length, length)
+        if self._top * self.page_bytes + cost <= self.capacity:
+            self._top += length
+            return self._top - length
+        self._join()
+        runs = list[tuple[int, int]]()
+        while length:
+            size = min((size for size in self._free if size >= length), default=0) or max(self._free)
+            runs.append((self._take(size, length), min(size, length)))
+            length -= runs[-1][1]
+        if runs[1:]:
+            self.split[runs[0][0]] = runs
+        return runs[0][0]
+
+    def _take(self, size: int, wanted: int) -> int:
+        first = heapq.heappop(self._free[size])
+        if not self._free[size]:
+            del self._free[size]
+        if wanted < size:
+            self._add(first + wanted, size - wanted)
         return first
 
-    def _take(self) -> int:
-        if self._free:
-            return heapq.heappop(self._free)
-        self._next.append(0)
-        return len(self._next) - 1
+    def _add(self, first: int, length: int) -> None:
+        heapq.heappush(self._free.setdefault(length, []), first)
+
+    def _join(self) -> None:
+        """Joins free neighbours, once enough have been freed to pay for the sorting."""
+        if rest := self.capacity // self.page_bytes - self._top:
+            self._add(self._top, rest)
+            self._top += rest
+        if 8 * self._unjoined < sum(map(len, self._free.values())):
+            return
+        runs = sorted((first, length) for length, firsts in self._free.items() for first in firsts)
+        self._free, self._unjoined, start, end = {}, 0, runs[0][0], runs[0][0]
+        for first, length in runs:
+            if first != end:
+                self._add(start, end - start)
+                start = first
+            end = first + length
+        self._add(start, end - start)
 
     def free(self, page: int, cost: int) -> None:
-        for _ in range(cost // self.page_bytes):
-            heapq.heappush(self._free, page)
-            page = self._next[page]
+        for run in self.split.pop(page, None) or ((page, cost // self.page_bytes),):
+            self._add(*run)
+            self._unjoined += 1
 
     def spans(self, page: int, nbytes: int) -> Spans:
-        if nbytes <= self.page_bytes:
-            return [Span(self._offset + page * self.page_bytes, nbytes)]
-        spans, first, size, following = Spans(), page, self.page_bytes, self._next
-        for _ in range((nbytes - 1) // size):
-            if following[page] != page + 1:
-                spans.append(Span(self._offset + first * size, (page + 1 - first) * size))
-                nbytes, first = nbytes - spans[-1].nbytes, following[page]
-            page = following[page]
-        return [*spans, Span(self._offset + first * size, nbytes)]
+        if page not in self.split:
+            return [Span(self.offset + page * self.page_bytes, nbytes)]
+        spans = Spans()
+        for first, length in self.split[page]:
+            spans.append(Span(self.offset + first * self.page_bytes, min(nbytes, length * self.page_bytes)))
+            nbytes -= spans[-1].nbytes
+        return spans

@@ -4,7 +4,7 @@ import heapq
 import logging
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from tierkv.clock import Clock
@@ -164,6 +164,14 @@ class Pins:
         self.tip_count += len(pin.tips)
         self._schedule(pin, due)
 
+    def move(self, pin: PinEntry, tier: Tier) -> PinEntry:
+        """Gives a pin another tier, or raises and changes nothing."""
+        old = self[pin.id]
+        self.add(moved := replace(old, tier=tier), restoring=True)
+        self.remove(old, spill_first=False)
+        self.entries[pin.id] = moved
+        return moved
+
     def extend(self, pin: PinEntry, expiry: Expiry | None) -> None:
         now = self._clock.steady()
         due = self._checked_deadline(pin, expiry, now)
@@ -187,11 +195,15 @@ class Pins:
         for block in blocks:
             self._placement.settle(block)
 
-    def remove_deleted(self) -> None:
-        for pin in [p for p in self.entries.values() if not all(self._index.key[tip] for tip in p.tips)]:
-            self.remove(pin)
+    def removing_deleted(self) -> Iterator[int]:
+        """A step for each pin."""
+        for pin in list(self.entries.values()):
+            if self.stands(pin) and not all(self._index.key[tip] for tip in pin.tips):
+                self.remove(pin)
+            yield 0
 
-    def expire(self) -> None:
+    def expiring(self) -> Iterator[int]:
+        """A step for each pin that has come due."""
         for heap, clock in ((self._steady, self._clock.steady), (self._wall, self._clock.wall)):
             now = clock()
             while heap and heap[0][0] <= now:
@@ -202,6 +214,10 @@ class Pins:
                         self._schedule(pin, due)
                     else:
                         self.remove(pin)
+                yield 0
+
+    def expire(self) -> None:
+        sum(self.expiring())
 
     def _schedule(self, pin: PinEntry, due: float) -> None:
         pin.due = due

@@ -127,13 +127,9 @@ class SharedDirectory(Directory):
         for block in tied:
             heapq.heappush(heap, (not index.low[block], self.placement.stamp(), -index.end[block], block))
 
-    def delete_scope(self, model: str | None, tenant: str | None) -> int:
+    def covers(self, tenant: str | None, kind: Kind) -> bool:
         """An account's name takes in its users."""
-        if tenant not in self.accounts:
-            return super().delete_scope(model, tenant)
-        kinds = self.index.kind
-        blocks = (block for block in self.index.blocks.values() if owner(kinds[block].tenant) == tenant)
-        return self._delete([block for block in blocks if model in (None, kinds[block].model)], Reason.DELETED)
+        return owner(kind.tenant) == tenant if tenant in self.accounts else super().covers(tenant, kind)
 
     def usage(self) -> dict[str, dict[str, int]]:
         return {

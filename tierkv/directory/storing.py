@@ -20,7 +20,7 @@ class Offer:
     `settled` tokens were dealt with by an earlier offer, and cost this one nothing. It is a multiple of the step.
     `output_tokens` and `stage` are hints for the adaptive order of eviction: the length of the answer, where that is
     known, and how far the request has come. Windows and states are retained at the `points`, as at a prompt's end.
-    `ending` is any name for how the answer ended. `admission` takes the place of the store's setting.
+    `ending` is any name for how the answer ended. `admission` and `retention` take the place of the store's settings.
     """
 
     prefix: Prefix
@@ -33,6 +33,7 @@ class Offer:
     points: Collection[int] = ()
     ending: Hashable = None
     admission: str | None = None
+    retention: "Retention | None" = None
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ class Tiers:
     def __init__(self, sizes: Capacities) -> None:
         def memory(name: str, bit: int, nbytes: int, offset: int = 0) -> Tier | None:
             nbytes -= nbytes % sizes.page_bytes
-            return Tier(name, bit, nbytes, PagePool(offset, sizes.page_bytes)) if nbytes else None
+            return Tier(name, bit, nbytes, PagePool(offset, sizes.page_bytes, nbytes)) if nbytes else None
 
         self.page_bytes = sizes.page_bytes
         self.gpu = memory("gpu", GPU, sizes.gpu)

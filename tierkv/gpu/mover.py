@@ -5,6 +5,7 @@ but for `spill` and `poll(apart=True)`. Those never touch the compute stream, an
 called `Device.ignore_captures`. The caller serialises the calls.
 """
 
+import bisect
 import contextlib
 import logging
 import time
@@ -68,7 +69,7 @@ class Job:
 
 
 class Mover:
-    def __init__(self, device: Device, host: torch.Tensor) -> None:
+    def __init__(self, device: Device, host: torch.Tensor, used_bytes: int | None = None) -> None:
         self.device = device
         self.broken = False  # An error was reported for queued work. CUDA does not recover from those.
         self._cuda = device.runtime
@@ -77,24 +78,28 @@ class Mover:
         self._events: list[int] = []
         self._streams: list[int] = []
         self.locked_bytes = 0  # From the start of the arena. Copies of the rest are slower, and the caller waits.
+        self._locked: list[int] = []  # Where each page-locked chunk starts.
         try:
             with device.current():
                 for _ in range(2):
                     self._streams.append(self._cuda.streamCreateWithFlags(cuda.STREAM_NON_BLOCKING))
-                self._lock_pages()
+            self.lock_pages(used_bytes or host.numel())
         except RuntimeError as error:
             self.close(0)
             raise DeviceError(f"Cannot make a CUDA stream: {error}") from error
         self._down, self._up = self._streams
 
-    def _lock_pages(self) -> None:
-        nbytes, deadline = self._host.numel(), time.monotonic() + _LOCK_SECONDS
+    def lock_pages(self, nbytes: int) -> None:
+        """Page-locks the arena up to here. Another thread may do so when it has grown, while copies go on."""
+        deadline = time.monotonic() + _LOCK_SECONDS
         try:
-            while left := nbytes - self.locked_bytes:
+            while (left := nbytes - self.locked_bytes) > 0:
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it has taken {_LOCK_SECONDS} s")
                 address, size = self._host.data_ptr() + self.locked_bytes, min(left, LOCK_BYTES)
-                self._cuda.hostRegister(address, size, cuda.HOST_REGISTER_PORTABLE)
+                with self.device.current():
+                    self._cuda.hostRegister(address, size, cuda.HOST_REGISTER_PORTABLE)
+                self._locked.append(self.locked_bytes)
                 self.locked_bytes += size
         except (RuntimeError, TimeoutError) as error:
             rest = format_size(nbytes - self.locked_bytes)
@@ -127,8 +132,9 @@ class Mover:
     def _queue(self, stream: int, memory: torch.Tensor, runs: Iterable[Run], kind: int) -> None:
         """CUDA refuses a copy that crosses the edge of a page-locked chunk."""
         on_device, on_host = memory.data_ptr(), self._host.data_ptr()
+        edges = [*self._locked, self.locked_bytes, 2**63]
         for device, host, nbytes in merge(runs):
-            while size := min(nbytes, LOCK_BYTES - host % LOCK_BYTES):
+            while size := min(nbytes, edges[bisect.bisect(edges, host)] - host):
                 ends = on_device + device, on_host + host
                 target, source = ends if kind == cuda.HOST_TO_DEVICE else ends[::-1]
                 self._cuda.memcpyAsync(target, source, size, kind, stream)
@@ -215,9 +221,9 @@ class Mover:
         if not self.drain(timeout):
             return False
         with self.device.current(), contextlib.suppress(RuntimeError):
-            locked, self.locked_bytes = self.locked_bytes, 0
-            for start in range(0, locked, LOCK_BYTES):
-                self._cuda.hostUnregister(self._host.data_ptr() + start)
+            self.locked_bytes = 0
+            while self._locked:
+                self._cuda.hostUnregister(self._host.data_ptr() + self._locked.pop())
             while self._events:
                 self._cuda.eventDestroy(self._events.pop())
             while self._streams:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -36,22 +37,28 @@ def memory_file() -> int:
 class HostArena:
     """Unless shared, pages become resident as they are first used. The mapping goes when the last view of it does."""
 
-    def __init__(self, nbytes: int, shared: bool = False, address: str | None = None) -> None:
-        """A `shared` arena has an `address`, at which other processes of this user and machine can map it.
+    def __init__(
+        self, nbytes: int, shared: bool = False, address: str | int | None = None, may_grow: bool = False
+    ) -> None:
+        """Other processes can map a `shared` arena by its `address`, or by a copy of its `descriptor` given as that.
 
-        It is a memory file with no name, so it needs no room in /dev/shm and cannot outlive its processes.
+        It is a memory file with no name, so it needs no room in /dev/shm and cannot outlive its processes. If it
+        `may_grow`, the file and `tensor` are as long as the machine's memory, and only the first `nbytes` are used.
         """
-        self.address = address
-        self._resident = self._wanted = nbytes if shared or address else 0
+        shared = shared or address is not None
+        self.address, self.descriptor, self.nbytes = address, -1, 0 if shared else nbytes
+        self._resident = self._wanted = sys.maxsize if shared else 0
         self._warming = threading.Lock()
         try:
-            if shared or address:
-                descriptor = os.open(address, os.O_RDWR) if address else memory_file()
-                weakref.finalize(self, os.close, descriptor)
-                if not address:
-                    os.ftruncate(descriptor, nbytes)
-                    self.address = f"/proc/{os.getpid()}/fd/{descriptor}"
-                mapping = mmap.mmap(descriptor, nbytes, flags=mmap.MAP_SHARED)
+            if shared:
+                given = os.open(address, os.O_RDWR) if isinstance(address, str) else address
+                self.descriptor = memory_file() if given is None else given
+                weakref.finalize(self, os.close, self.descriptor)
+                if given is None:
+                    os.ftruncate(self.descriptor, max(nbytes, may_grow * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE))
+                    self.address = f"/proc/{os.getpid()}/fd/{self.descriptor}"
+                mapping = mmap.mmap(self.descriptor, 0, flags=mmap.MAP_SHARED)
+                mapping.madvise(mmap.MADV_DONTDUMP)
             else:
                 mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
@@ -59,15 +66,24 @@ class HostArena:
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self._array = np.frombuffer(mapping, np.uint8)
-        # After the advice, so that it takes huge pages. Else an engine's steps would pay for the first filling.
-        if (shared or address) and not self._populate(0, nbytes):
-            self._array[:: mmap.PAGESIZE].max()  # On older kernels. A read of shared memory makes its page too.
+        self.grow(nbytes)  # After the advice, so that it takes huge pages.
         with torch.inference_mode(False):
             self.tensor = torch.from_numpy(self._array)
 
+    def grow(self, nbytes: int) -> None:
+        """Makes a shared arena resident up to here. Else an engine's steps would pay for the first filling."""
+        if nbytes > self._array.size:
+            raise ConfigError(f"{format_size(nbytes)} of host memory is more than this machine has. Lower host.")
+        start = self.nbytes - self.nbytes % mmap.PAGESIZE
+        if nbytes > self.nbytes and not self._populate(start, nbytes - start):
+            self._array[
+                start : nbytes : mmap.PAGESIZE
+            ].max()  # On older kernels. A read of shared memory makes its page.
+        self.nbytes = max(self.nbytes, nbytes)
+
     def touch(self, nbytes: int) -> None:
         """Makes the start of the arena resident now. It must hold no block yet."""
-        self._array[: nbytes : mmap.PAGESIZE] = 0
+        self._array[: min(nbytes, self.nbytes) : mmap.PAGESIZE] = 0
 
     def warm_beyond(self, used: int) -> None:
         """Faults in, behind the caller, as much again as the `used` bytes at the start, and at most 256 MiB.

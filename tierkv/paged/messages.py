@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tierkv.daemon.door import Ticket
 from tierkv.spans import Spans
 
 
@@ -41,10 +42,11 @@ class Shard:
     signature: str
     pages: tuple[PageShape, ...]
     _layers: tuple[tuple[Layer, ...], ...] = ()  # By group.
+    _door: Ticket | None = None  # To its machine's daemon, if that may not be the scheduler's machine.
 
 
 def this_machine() -> str:
-    """Equal in two processes only if they see each other in /proc."""
+    """Equal in two processes only if they see each other in /proc. The first word is equal if they share a kernel."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
 
 
@@ -61,12 +63,16 @@ class Section(NamedTuple):
 
 
 class Arena(NamedTuple):
-    """The shared host memory, each worker's sections of a block, and the most that a worker has in flight each way."""
+    """The shared host memory, each worker's sections of a block, and the most that a worker has in flight each way.
+
+    With a `session`, the memory is a daemon's, and `address` is that of its socket. No `address` is no memory for now.
+    """
 
     address: str
     nbytes: int
     sections: dict[str, list[Section]]
     step_bytes: int
+    session: str = ""
 
 
 class Copy(NamedTuple):
@@ -89,6 +95,13 @@ class Plan:
 
     arena: Arena
     tasks: list[Task]
+    _others: "tuple[Plan, ...]" = ()  # For the workers of each further machine.
+
+    def _for(self, worker: str) -> "Plan":
+        return next((plan for plan in self._others if worker in plan.arena.sections), self)
+
+    def _every_task(self) -> list[Task]:
+        return [task for plan in (self, *self._others) for task in plan.tasks]
 
 
 @dataclass(frozen=True)

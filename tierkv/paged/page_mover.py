@@ -26,21 +26,23 @@ _WHOLE_DEVICE, _FEW_PROCESSORS = (64, 64), (8, 4)
 
 
 class PageMover(Mover):
-    def __init__(self, device: Device, host: torch.Tensor, tables: PageTables, buffer_bytes: int) -> None:
-        super().__init__(device, host)
+    def __init__(
+        self, device: Device, host: torch.Tensor, tables: PageTables, buffer_bytes: int, used_bytes: int | None = None
+    ) -> None:
+        super().__init__(device, host, used_bytes)
         self._tables, self._buffer = tables, None
         nbytes = min(BUFFER_BYTES, buffer_bytes + -buffer_bytes % WIDEST_WORD)
         try:
             self._buffer = device.empty(nbytes)
         except torch.OutOfMemoryError:
             _log.warning("The device has no room for a buffer of %s, so saves hold up the model.", format_size(nbytes))
-        self._reach = host.data_ptr() + (self.locked_bytes if device.reaches_host else 0)
 
     def start(self, is_load: bool, pieces: Sequence[Piece]) -> list[Job]:
         """The pieces' addresses are in the arena. A page is free to be written once its save has been started."""
         direct, staged = list[Piece](), list[Piece]()
+        reach = self._host.data_ptr() + (self.locked_bytes if self.device.reaches_host else 0)
         for piece in pieces:
-            reachable = piece.address + piece.nbytes <= self._reach
+            reachable = piece.address + piece.nbytes <= reach
             (direct if reachable and (is_load or self._buffer is None) else staged).append(piece)
         if staged and self._buffer is None:
             raise DeviceError("There is neither a buffer on the device nor page-locked host memory to copy through.")

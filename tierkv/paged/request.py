@@ -1,14 +1,28 @@
 """A request's tokens and keys, from its arrival to its end."""
 
-from collections.abc import Set
+from dataclasses import dataclass
 
 import numpy as np
 
-from tierkv.core.remote_link import Search
-from tierkv.directory.matching import NOTHING
+from tierkv.daemon.line import Line, Reply
 from tierkv.keys import KeyMaker, Media, Prefix, Tokens, token_array
+from tierkv.results import Hit
 
 _LEAST_ROOM = 1024  # Tokens.
+
+
+@dataclass
+class Standing:
+    """How far a request has come with one machine's cache."""
+
+    keys: KeyMaker
+    prefix: Prefix
+    line: Line | None = None  # On which its keys were sent, as far as those of `shared` tokens.
+    shared: int = 0
+    settled: int = 0  # The tokens that are stored, in whole blocks.
+    pause: int = 0  # Offers to let pass.
+    patience: int = 0  # The last pause. It doubles with each offer that finds no room.
+    asked: tuple[object, Reply] | None = None  # A lookup under way.
 
 
 class Request:
@@ -17,15 +31,18 @@ class Request:
     def __init__(self, keys: KeyMaker, tokens: Tokens, scope: tuple[str, str, Media | None], low: bool) -> None:
         self.tokens = self._room = token_array(tokens)
         self.tag: object = None
-        self._keys, self._scope, self._low = keys, scope, low
-        self._prefix = keys.prefix(self.tokens, *scope)
+        self._scope, self._low, self._number = scope, low, 0
+        self._standings: list[Standing] = []
+        self._stand_with(keys)
         self._prompt_tokens = len(self.tokens)
         self._left_over = 1  # The tokens at the end that a hit leaves to the engine, which needs the last one's logits.
         self._points: set[int] = set()  # Where its windows and states are retained, besides the store's own choice.
-        self._computed = self._settled = 0  # Whole blocks, in tokens: offered so far, and stored so far.
-        self._pause = self._patience = 0  # Offers to let pass: it doubles with each that finds no room.
-        self._search: Search | None = None
-        self._pushed = 0  # The tokens that have been queued for the shared tier.
+        self._computed = 0  # The tokens that have been offered, in whole blocks.
+        self._limit: int | None = None  # Of a lookup on which the machines have not yet agreed.
+        self._hit: tuple[tuple[int, int], Hit] | None = None  # From `ready`, with the tokens that it had and wanted.
+
+    def _stand_with(self, keys: KeyMaker) -> None:
+        self._standings.append(Standing(keys, keys.prefix(self.tokens, *self._scope)))
 
     def extend(self, tokens: Tokens) -> None:
         """Adds generated tokens. They must be final: no drafts."""
@@ -46,11 +63,17 @@ class Request:
         """The tokens that the same prompt could hit again."""
         return self._prompt_tokens - self._left_over
 
-    def _found(self) -> Set[bytes]:
-        """What the shared tier has said that it has, if it has answered."""
-        return self._search.result() if self._search and self._search.done else NOTHING
+    @property
+    def _settled(self) -> int:
+        first, *others = self._standings
+        return min(first.settled, *(other.settled for other in others)) if others else first.settled
 
-    def _current_prefix(self) -> Prefix:
-        if len(self.tokens) - self._prefix.whole_tokens >= self._prefix.step:
-            self._prefix = self._keys.longer(self._prefix, self.tokens, *self._scope)
-        return self._prefix
+    @property
+    def _prefix(self) -> Prefix:
+        return self._standings[0].prefix
+
+    def _current_prefix(self, machine: int = 0) -> Prefix:
+        own = self._standings[machine]
+        if len(self.tokens) - own.prefix.whole_tokens >= own.prefix.step:
+            own.prefix = own.keys.longer(own.prefix, self.tokens, *self._scope)
+        return own.prefix

@@ -10,16 +10,17 @@ from tierkv.errors import ConfigError, InputError
 from tierkv.gpu.cuda import CudaDevice
 from tierkv.gpu.device import Device
 from tierkv.gpu.mover import Job
-from tierkv.host.arena import HostArena
 from tierkv.keys import digest
 from tierkv.native import page_copy
-from tierkv.paged.blocks import cut
+from tierkv.paged.attachment import DEVICE_SECONDS, Attachment
 from tierkv.paged.messages import Arena, Layer, Plan, Report, Section, Shard, Task, this_machine
-from tierkv.paged.page_mover import PageMover, check_device
+from tierkv.paged.page_mover import check_device
 from tierkv.paged.pages import PageTables, Piece, describe
+from tierkv.spans import cut
 
 _log = logging.getLogger("tierkv")
-_DEVICE_SECONDS = 60
+# That a step waits for the host memory: at the start, and after the daemon has been replaced.
+_FIRST_SECONDS, _LATER_SECONDS = 240, 1
 
 
 class PagedWorker:
@@ -50,28 +51,27 @@ class PagedWorker:
         self.shard = Shard(secrets.token_hex(8), this_machine(), digest(*signatures).hex(), shapes, listed)
         self._device = _device or (CudaDevice(str(place)) if place.type == "cuda" else None)
         if self._device:
-            check_device(self._device, _DEVICE_SECONDS)
+            check_device(self._device, DEVICE_SECONDS)
         else:
             page_copy.copy_pages(PageTables([]).table(False, []))  # Now, so that no step waits for numba.
-        self._arena: HostArena | None = None
-        self._mover: PageMover | None = None
-        self._tried = False
+        self._attachment: Attachment | None = None
         self._running: list[tuple[list[int], list[Job]]] = []  # Tasks, and the jobs that they share.
         self._ended: list[tuple[int, bool]] = []
 
-    def _attach(self, arena: Arena) -> None:
-        self._tried, sections = True, arena.sections[self.shard.worker]
-        self._tables = PageTables([self._layers_of(section) for section in sections])
-        self._sections: list[list[tuple[int, Section]]] = [[] for _ in self._layers]
-        for number, section in enumerate(sections):
-            self._sections[section.group].append((number, section))
-        try:
-            mapped = HostArena(arena.nbytes, address=arena.address)
-            if self._device:
-                self._mover = PageMover(self._device, mapped.tensor, self._tables, min(arena.step_bytes, arena.nbytes))
-            self._arena = mapped
-        except Exception as error:
-            _log.error("This worker cannot use the cache's host memory, so nothing will be cached: %s", error)
+    def _attach(self, arena: Arena) -> Attachment:
+        old = self._attachment
+        if old and (not arena.address or old.serves(arena)):
+            return old
+        if old:
+            old.close()
+        else:
+            sections = arena.sections[self.shard.worker]
+            self._tables = PageTables([self._layers_of(section) for section in sections])
+            self._sections: list[list[tuple[int, Section]]] = [[] for _ in self._layers]
+            for number, section in enumerate(sections):
+                self._sections[section.group].append((number, section))
+        self._attachment = Attachment(arena, self._device, self._tables, _LATER_SECONDS if old else _FIRST_SECONDS)
+        return self._attachment
 
     def _layers_of(self, section: Section) -> list[torch.Tensor]:
         layers = self._layers[section.group]
@@ -85,15 +85,17 @@ class PagedWorker:
 
     def _start(self, plan: Plan, is_load: bool) -> None:
         """Starts the plan's loads or its saves, all as one copy. The loads may start before the forward pass."""
-        if not self._tried:
-            self._attach(plan.arena)
+        plan = plan._for(self.shard.worker)
+        attachment = self._attach(plan.arena)
         if not (tasks := [task for task in plan.tasks if task.is_load == is_load]):
             return
         numbers = [task.number for task in tasks]
         try:
-            if self._arena is not None:
-                self._running.append((numbers, self._copy(is_load, [p for t in tasks for p in self._pieces(t)])))
-                return
+            with attachment.lock:
+                if attachment.host is not None:
+                    pieces = [piece for task in tasks for piece in self._pieces(task, attachment.host)]
+                    self._running.append((numbers, self._copy(is_load, pieces)))
+                    return
         except Exception as error:
             _log.warning("A copy failed, and its blocks count as misses: %r", error)
         self._give_up(numbers)
@@ -101,10 +103,11 @@ class PagedWorker:
     def _give_up(self, tasks: list[int]) -> None:
         self._ended += [(number, False) for number in tasks]
 
-    def _pieces(self, task: Task) -> Iterator[Piece]:
-        assert self._arena is not None
-        host, tables = self._arena.tensor.data_ptr(), self._tables
+    def _pieces(self, task: Task, memory: torch.Tensor) -> Iterator[Piece]:
+        host, end, tables = memory.data_ptr(), memory.numel(), self._tables
         for group, given, spans in task.copies:
+            if any(span.offset < 0 or span.end > end for span in spans):
+                raise InputError(f"{spans} are not in the host memory.")
             pages = tuple(-1 if page is None else page for page in given)
             for number, section in self._sections[group]:
                 if task.is_load or section.stores:
@@ -118,14 +121,14 @@ class PagedWorker:
                         offset += span.nbytes
 
     def _copy(self, is_load: bool, pieces: list[Piece]) -> list[Job]:
-        if self._mover:
-            return self._mover.start(is_load, pieces)
+        if self._attachment and self._attachment.mover:
+            return self._attachment.mover.start(is_load, pieces)
         page_copy.copy_pages(self._tables.table(is_load, pieces))
         return []
 
     def _poll(self) -> Report:
-        if self._mover and self._mover.busy:
-            self._mover.poll()
+        if self._attachment and self._running:
+            self._attachment.poll()
         ended, self._ended, running, self._running = self._ended, [], self._running, []
         for numbers, jobs in running:
             if all(job.ended for job in jobs):
@@ -136,5 +139,5 @@ class PagedWorker:
         return Report(ended)
 
     def close(self) -> None:
-        if self._mover is None or self._mover.close(_DEVICE_SECONDS):
-            self._mover = self._arena = None
+        if self._attachment:
+            self._attachment.close()

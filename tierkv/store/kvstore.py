@@ -1,15 +1,12 @@
 """The public face of the store: checks arguments, and hands the work on."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tierkv.clock import Clock, Deadline
+from tierkv.clock import Clock
 from tierkv.core.core import Core
-from tierkv.core.load import Load
-from tierkv.core.put import Put
 from tierkv.directory.matching import NOTHING
 from tierkv.directory.storing import Offer
 from tierkv.errors import ConfigError, InputError
@@ -17,14 +14,12 @@ from tierkv.expiry import Expiry
 from tierkv.gpu.device import Device
 from tierkv.keys import KeyMaker, Media, Prefix, Tokens
 from tierkv.layout import Layout
-from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, parse_priority
+from tierkv.results import Explanation, Hit, Loaded, Pin, Priority
 from tierkv.settings import PathName
 from tierkv.store import tensors
-from tierkv.store.arguments import check_deletion, check_start, seconds_of
+from tierkv.store.arguments import check_deletion
+from tierkv.store.prefixes import load_prefix, offered, put_hints, put_offer
 from tierkv.store.store import Store, open_core
-
-_log = logging.getLogger("tierkv")
-_TRIES = 3
 
 
 class KVStore(Store):
@@ -52,7 +47,7 @@ class KVStore(Store):
         super().__init__(core, is_owner=_owns_core or not _core)
 
     def _prefix(self, core: Core, tokens: Tokens, tenant: str, adapter: str, media: Media | None) -> Prefix:
-        core.await_arrivals(prefix := self._keys.prefix(tokens, tenant, adapter, media))
+        core.await_arrivals(prefix := self._keys.prefix(tokens, tenant, adapter, media), lent_too=True)
         return prefix
 
     def put(
@@ -77,23 +72,9 @@ class KVStore(Store):
         """
         with self._call(uses_device=True) as core:
             prefix = self._keys.prefix(tokens, tenant, adapter, media)
-            check_start(start, prefix.tokens)
-            if prompt_tokens is not None and (not isinstance(prompt_tokens, int) or prompt_tokens < 0):
-                raise InputError(f"prompt_tokens must be a count of tokens, not {prompt_tokens!r}.")
-            if admission not in (None, "all", "learned") or not isinstance(ending, str | None):
-                raise InputError(
-                    f"admission must be 'all' or 'learned' and ending text, not {admission!r}, {ending!r}."
-                )
-            sources = tensors.with_spine(tensors.source_parts(self.layout, kv, prefix.tokens, start), prefix)
-            numbers = [part.numbers(prefix.tokens) if part else range(prefix.tokens) for part in sources]
-            low = parse_priority(priority) is Priority.LOW
-            offer = Offer(prefix, numbers, low, prompt_tokens, ending=ending, admission=admission)
-            deadline = Deadline(seconds_of(timeout, core.timeout))
-            if core.recorder:
-                core.recorder.record_put(prefix, offer.low, prompt_tokens, ending)
-            stored = Put(core, offer).run(sources, deadline)
-            core.push(prefix, 0, stored)
-            return stored
+            hints = put_hints(priority, prompt_tokens, ending, admission)
+            sources, numbers = offered(self.layout, prefix, kv, start)
+            return put_offer(core, Offer(prefix, numbers, **hints), sources, timeout)
 
     def lookup(self, tokens: Tokens, *, tenant: str = "", adapter: str = "", media: Media | None = None) -> Hit:
         """The longest stored prefix. It changes nothing and holds nothing, so a later `get` may find less."""
@@ -117,33 +98,8 @@ class KVStore(Store):
         """
         with self._call(uses_device=True) as core:
             prefix = self._prefix(core, tokens, tenant, adapter, media)
-            loaded = self._load(core, prefix, out, device)
-            if core.recorder:
-                core.recorder.record("load", prefix, hit_tokens=loaded.tokens)
-            return loaded
-
-    def _load(self, core: Core, prefix: Prefix, out: Any, device: torch.device | str | None) -> Loaded:
-        """Settles for a shorter hit when a block fails."""
-        outs, limit = tensors.check_out(self.layout, out)
-        place = tensors.result_device(outs, device, core.gpu.pages.device if core.gpu else torch.device("cpu"))
-        pulled = core.pull(prefix, limit)
-        for tries_left in range(_TRIES, -1, -1):
-            try:
-                with Load(core).claim(prefix, limit if tries_left else 0, pulled) as load:
-                    pairs = zip(prefix.chains, outs, strict=False)
-                    parts = [tensors.target_part(chain, load.claimed, given, place) for chain, given in pairs]
-                    limit = tokens = load.run(tensors.with_spine(parts, prefix))
-            except torch.OutOfMemoryError as error:
-                _log.warning("The device has no room for %d tokens of KV, so they miss: %s", load.claimed, error)
-                core.count(device_errors=1)
-                limit = 0
-                continue
-            # What was delivered before a failure is a hit in itself, unless that needs a window or a state of its own.
-            if tokens == load.claimed or all(chain.kind.chained for chain in prefix.chains):
-                break
-        core.count(requested_tokens=prefix.tokens)
-        core.offer(prefix, tokens, pulled)
-        return Loaded(tokens, load.count(tokens), tensors.result(self.layout, parts, tokens))
+            targets = tensors.Targets(self.layout, prefix, out, device, core.gpu.pages.device if core.gpu else None)
+            return targets.result(load_prefix(core, prefix, targets.limit, targets.make))
 
     def get(
         self,
@@ -227,3 +183,8 @@ class KVStore(Store):
             if prefix and not prefix.whole_tokens:
                 raise InputError(f"A prefix to delete needs a block of {prefix.step} tokens, not {prefix.tokens}.")
             return core.delete(prefix, model, tenant)
+
+    def _reset(self) -> None:
+        """Takes its model out of this machine's tiers, and leaves a shared tier as it is."""
+        with self._call() as core:
+            core.delete(None, self.layout.model, shared=False)

@@ -7,6 +7,7 @@ import torch
 
 from tierkv.clock import Deadline
 from tierkv.core.catalog import Catalog
+from tierkv.core.copy import Relay
 from tierkv.core.core import Core
 from tierkv.core.load import Load
 from tierkv.core.parts import Part
@@ -15,10 +16,22 @@ from tierkv.directory.matching import NOTHING
 from tierkv.directory.storing import Offer
 from tierkv.errors import InputError
 from tierkv.keys import ONE_TOKEN, Chain, KeyMaker, Kind, digest
-from tierkv.layout import Layout
+from tierkv.layout import Group, Layout
 from tierkv.remote.below import Batch
 from tierkv.store.arguments import check_deletion
 from tierkv.store.store import Store, open_core
+
+
+def page_part(group: Group, names: Sequence[str], pages: Sequence[torch.Tensor]) -> Part:
+    if len(pages) != len(names):
+        raise InputError(f"There are {len(names)} names and {len(pages)} pages.")
+    for page in pages:
+        if (page.nbytes, page.itemsize) != (group.block_bytes, group.item_bytes):
+            raise InputError(
+                f"A page has {page.nbytes} bytes of {page.dtype}, "
+                f"but the layout needs {group.block_bytes} of {group.dtype_name}."
+            )
+    return Part(dict(enumerate(pages)))
 
 
 class NamedStore(Store):
@@ -30,6 +43,7 @@ class NamedStore(Store):
 
     def __init__(self, layout: Layout, core: Core, tenant: str = "", is_owner: bool = False) -> None:
         super().__init__(core, is_owner)
+        self.records = True  # Whether its calls go into the core's trace.
         self.layout, self._tenant, self._identity = layout, tenant, KeyMaker(layout).identity
 
     @classmethod
@@ -42,23 +56,23 @@ class NamedStore(Store):
             keys = self._page_keys(group, names)
             found = core.find(self._batch(group, list(dict.fromkeys(names)))) if core.remote else NOTHING
             stored = [here or key in found for key, here in zip(keys, Catalog(core).has(keys), strict=True)]
-            if core.recorder and group == 0:
+            if core.recorder and self.records and group == 0:
                 core.recorder.record_batch("load", keys, self.layout.groups[0], [*stored, False].index(False))
             return stored
 
-    def get_pages(self, group: int, names: Sequence[str], out: Sequence[torch.Tensor]) -> int:
+    def get_pages(self, group: int, names: Sequence[str], out: Sequence[torch.Tensor] | Relay) -> int:
         """Fills `out` up to the first page that is missing or damaged, and returns the count.
 
         Each later page is left as it was, or has its own bytes.
         """
         with self._call() as core:
-            prefix, target = self._batch(group, names), self._part(group, names, out)
+            prefix, target = self._batch(group, names), self._parts(group, names, out)
             page_tokens, pulled = self.layout.groups[group].block_tokens, NOTHING
             if core.remote:
                 with Catalog(core).planted(prefix.anchor, page_tokens, b"", linked=True):
                     pulled = core.pull(prefix)
             with Load(core).claim(prefix, pulled=pulled) as load:
-                count = load.run([target])
+                count = load.run(target)
             core.offer(prefix, count, pulled)
             if group == 0:  # The other groups hold the same tokens, which would be counted twice.
                 core.count(requested_tokens=len(names) * page_tokens)
@@ -69,7 +83,7 @@ class NamedStore(Store):
         self,
         group: int,
         names: Sequence[str],
-        pages: Sequence[torch.Tensor],
+        pages: Sequence[torch.Tensor] | Relay,
         *,
         after: str | None = None,
         linked: bool = True,
@@ -80,12 +94,12 @@ class NamedStore(Store):
         Others, such as states, are each of use alone.
         """
         with self._call() as core:
-            prefix, source = self._batch(group, names), self._part(group, names, pages)
+            prefix, source = self._batch(group, names), self._parts(group, names, pages)
             parent = b"" if after is None else self._page_keys(group, [after])[0]
             with Catalog(core).planted(prefix.anchor, self.layout.groups[group].block_tokens, parent, linked):
-                stored = Put(core, Offer(prefix, [range(len(names))])).run([source], Deadline(core.timeout))
+                stored = Put(core, Offer(prefix, [range(len(names))])).run(source, Deadline(core.timeout))
             core.push(prefix, 0, stored)
-            if core.recorder and group == 0:
+            if core.recorder and self.records and group == 0:
                 core.recorder.record_batch("put", [*filter(None, [parent]), *prefix.anchor.keys], self.layout.groups[0])
             return stored
 
@@ -101,17 +115,8 @@ class NamedStore(Store):
         chain = Chain(ONE_TOKEN, kind, self._page_keys(group, names))
         return Batch((chain,), chain, 1, len(names), self.layout.groups[group])
 
-    def _part(self, group: int, names: Sequence[str], pages: Sequence[torch.Tensor]) -> Part:
-        wanted = self.layout.groups[group]
-        if len(pages) != len(names):
-            raise InputError(f"There are {len(names)} names and {len(pages)} pages.")
-        for page in pages:
-            if (page.nbytes, page.itemsize) != (wanted.block_bytes, wanted.item_bytes):
-                raise InputError(
-                    f"A page has {page.nbytes} bytes of {page.dtype}, "
-                    f"but the layout needs {wanted.block_bytes} of {wanted.dtype_name}."
-                )
-        return Part(dict(enumerate(pages)))
+    def _parts(self, group: int, names: Sequence[str], pages: Sequence[torch.Tensor] | Relay) -> list[Part] | Relay:
+        return pages if callable(pages) else [page_part(self.layout.groups[group], names, pages)]
 
     def _page_keys(self, group: int, names: Sequence[str]) -> list[bytes]:
         scope = [self._tenant] if self._tenant else []

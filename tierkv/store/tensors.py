@@ -12,6 +12,7 @@ from tierkv.errors import InputError
 from tierkv.keys import Chain, Prefix
 from tierkv.layout import Group, Layout
 from tierkv.native.memory import LINE
+from tierkv.results import Hit, Loaded
 
 
 def _check(tensor: object, group: Group, name: str, tokens: range) -> torch.Tensor:
@@ -120,3 +121,22 @@ def result(layout: Layout, parts: Sequence[Part], tokens: int) -> Any:
 def with_spine(parts: list[Part], prefix: Prefix) -> list[Part | None]:
     """A part for each chain. The spine has no bytes worth copying."""
     return [*parts, *[None] * (len(prefix.chains) - len(parts))]
+
+
+class Targets:
+    """The tensors that one load fills: the caller's `out`, or new ones. `own` is the store's device, if it has one."""
+
+    def __init__(
+        self, layout: Layout, prefix: Prefix, out: Any, device: torch.device | str | None, own: torch.device | None
+    ) -> None:
+        self._layout, self._prefix, (self._outs, self.limit) = layout, prefix, check_out(layout, out)
+        self._device = result_device(self._outs, device, own or torch.device("cpu"))
+        self._parts: list[Part] = []
+
+    def make(self, tokens: int) -> list[Part | None]:
+        pairs = zip(self._prefix.chains, self._outs, strict=False)
+        self._parts = [target_part(chain, tokens, given, self._device) for chain, given in pairs]
+        return with_spine(self._parts, self._prefix)
+
+    def result(self, hit: Hit) -> Loaded:
+        return Loaded(hit.tokens, hit.by_tier, result(self._layout, self._parts, hit.tokens))

@@ -14,7 +14,7 @@ TARGETS = {
         20_000,
         "tierkv.service tierkv.layout tierkv.keys tierkv.store.raw tierkv.core.catalog",
     ),
-    "archives": (wire.archives, 5_000, "tierkv.service.archive tierkv.store.raw tierkv.core.catalog"),
+    "archives": (wire.archives, 5_000, "tierkv.store.archive tierkv.store.raw tierkv.core.catalog"),
     "answers": (wire.answers, 40_000, "tierkv.client"),
     "traces": (texts.traces, 20_000, "tierkv.planner tierkv.traces"),
     "logs": (texts.logs, 10_000, "tierkv.lint tierkv.traces"),

@@ -18,9 +18,9 @@ from tierkv.client.pages import RemotePages
 from tierkv.client.transport import Transport
 from tierkv.client.wire import BINARY, ROOT, layout_to_json
 from tierkv.service.app import make_app
-from tierkv.service.archive import Frames
 from tierkv.service.hub import Hub
 from tierkv.service.settings import parse
+from tierkv.store.archive import Frames
 
 _TOKENS = sequence("wire", 2)
 _HYBRID_BYTES = sum(4 // group.block_tokens * group.block_bytes for group in HYBRID.groups)
