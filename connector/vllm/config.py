@@ -49,7 +49,9 @@ def read_options(config: Any) -> Options:
     if fingerprint is None and str(config.load_config.load_format) == "dummy":
         raise refusal("--load-format dummy", "the weights are not those in the files. Set `fingerprint`")
     settings |= {"_once": _STORED_ONCE[form], "_daemon": take_daemon(settings)}
-    return Options(fingerprint, version, medium, settings | {"_share": f"replica-{config.parallel_config.data_parallel_index}"})
+    return Options(
+        fingerprint, version, medium, settings | {"_share": f"replica-{config.parallel_config.data_parallel_index}"}
+    )
 
 
 def _take_text(settings: dict[str, Any], name: str) -> str | None:

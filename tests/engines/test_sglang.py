@@ -50,8 +50,8 @@ from tests.support.damage import damage_block
 from tests.support.servers import Tierkv
 from tests.support.waiting import wait_for
 from tierkv import ConfigError, FolderError
+from tierkv.daemon import pool as connections
 from tierkv.disk.shelf import Shelf
-from tierkv.store.named import NamedStore
 
 PAGE = 64
 SLOTS = 160 * PAGE
@@ -461,7 +461,7 @@ def test_no_call_raises(start, monkeypatch, caplog):
     assert all(answers())
     assert backend.batch_get_v1(["a"], indices[1:]) == backend.batch_get_v1(["a"], indices + 10**6) == [False]
     with monkeypatch.context() as patch:
-        patch.setattr(NamedStore, "_call", lambda self: 1 / 0)
+        patch.setattr(connections.Pool, "_take", lambda self: 1 / 0)
         assert not any(answers())
     assert caplog.text.count("ZeroDivisionError") == 1
     backend.close()
@@ -544,7 +544,7 @@ def test_ranks_run_side_by_side_and_a_moved_folder_gives_no_other_shards_pages(s
         return contextlib.closing(other)
 
     with open_other() as other:
-        assert not other.exists("a")
+        assert other.exists("a") == (rank in ("dp_rank", "replica"))
     first.close()
     other.folder.rename(other.folder.with_name("spare"))
     first.folder.rename(other.folder)
@@ -552,8 +552,8 @@ def test_ranks_run_side_by_side_and_a_moved_folder_gives_no_other_shards_pages(s
         assert other.exists("a") == (rank in ("dp_rank", "replica"))
 
 
-def test_a_second_server_on_one_path_is_refused(start):
-    engine = start()
+def test_with_no_daemon_a_second_server_on_one_path_is_refused(start):
+    engine = start(extra={"daemon": False})
     second = StorageBackendFactory.create_backend("dynamic", engine.config, None)
     second.register_mem_pool_host(engine.pools["kv"])
     with pytest.raises(FolderError, match="in use"):

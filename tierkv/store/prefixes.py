@@ -48,7 +48,9 @@ def offered(layout: Layout, prefix: Prefix, kv: Any, start: int) -> tuple[Parts,
 def put_offer(core: Core, offer: Offer, sources: Parts | Relay, timeout: float | None) -> int:
     deadline = Deadline(seconds_of(timeout, core.timeout))
     if core.recorder:
-        core.recorder.record_put(offer.prefix, offer.low, offer.prompt_tokens, offer.ending)
+        core.recorder.record_put(
+            offer.prefix, offer.low, offer.prompt_tokens, None if offer.ending is None else str(offer.ending)
+        )
     stored = Put(core, offer).run(sources, deadline)
     core.push(offer.prefix, 0, stored)
     return stored
