@@ -20,7 +20,7 @@ from tierkv.sizes import MIB
 
 MAX_JSON_BYTES = 4 * MIB
 # The parser holds the GIL, so a thread would not help. Token ids go in slices, and the rest must be little.
-_MAX_FIELDS, _MAX_VALUES, _SLICE_BYTES = 2**14, 2**16, 2**16
+_MAX_FIELDS, _MAX_VALUES, _SLICE_BYTES = 2**14, 2**18, 2**16
 _TOKENS = re.compile(rb'"tokens"\s{0,64}:\s{0,64}\[')
 _IDS = TypeAdapter[list[int]](Annotated[TokenIds, Field(min_length=1)])
 _FORM = f"A body with bytes needs the Content-Type {BINARY}, and with that its JSON must be on one line."

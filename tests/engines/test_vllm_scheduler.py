@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ from tierkv import ConfigError
 from tierkv.cli.main import main
 from tierkv.connector.vllm.config import describe_model
 from tierkv.connector.vllm.identity import tenant_of
+from tierkv.core.pins import Pinning
 from tierkv.disk.batch import Batch
 
 pytest_plugins = ["tests.engines.starting"]
@@ -270,11 +272,11 @@ def test_engines_share_a_service_miss_while_it_hangs_and_use_it_again(start, tmp
     with Tierkv(tmp_path) as service:
         patient, shape = {"path": service.url, "timeout": 200}, {"kinds": ("full", "window"), "tp": 2}
         engine = start(patient, **shape)
-        pin_id = engine.ask(PROMPT, {"pin": True})["pin"]
+        pin_id = pin_of(engine.ask(PROMPT, {"pin": True}))
         wait_for(engine.store.pins)
         engine = start(patient, **shape)
         assert [loaded(engine), loaded(engine, cache_salt="salt", kv_seed="salt")] == [192, 0]
-        assert engine.connector._side.cache._core.counters.hit_tokens["remote"] == 192
+        assert engine.store._core.counters.hit_tokens["remote"] == 192
         assert [pin.id for pin in engine.store.pins()] == [pin_id]
         engine = start(patient | {"timeout": 3}, **shape)
         with service.frozen():
@@ -286,7 +288,7 @@ def test_engines_share_a_service_miss_while_it_hangs_and_use_it_again(start, tmp
 
 def test_a_request_can_pin_and_an_operator_can_list_and_release(start, tmp_path, capsys):
     engine = start({"host": 12 * 2048})
-    (pin_id,) = {engine.ask(PROMPT, {"pin": {"ttl": 600, "tokens": 130}})["pin"] for _ in range(2)}
+    (pin_id,) = {pin_of(engine.ask(PROMPT, {"pin": {"ttl": 600, "tokens": 130}})) for _ in range(2)}
     wait_for(engine.store.pins)
     flood(engine)
 
@@ -297,6 +299,41 @@ def test_a_request_can_pin_and_an_operator_can_list_and_release(start, tmp_path,
     assert main(["pins", str(tmp_path), "--json"]) == 0
     assert [(pin["id"], pin["tokens"]) for pin in json.loads(capsys.readouterr().out)["pins"]] == [(pin_id, 128)]
     assert (main(["pins", str(tmp_path), "--release", pin_id]), engine.store.pins()) == (0, [])
+
+
+def pin_of(said):
+    return said["pin"] or said["pending_pin"]
+
+
+def test_a_pin_is_reported_only_once_it_stands_and_a_refusal_is_told(start, monkeypatch):
+    def said(tokens):
+        """Of a request that ends after the pin's thread has."""
+        request = engine.add(tokens, generate=200, params={"tierkv": {"pin": True}})
+        while not ((tracked := engine.connector._side._tracked.get(request.request_id)) and tracked.pin):
+            engine.step()
+        while not tracked.pin[1].done():
+            engine.step() if engine.connector._side.cache.busy else time.sleep(0.001)
+        engine.drain()
+        return engine.answers[request.request_id].kv_transfer_params["tierkv"]
+
+    engine = start({"host": 12 * 2048})
+    with monkeypatch.context() as patch:
+        gate = Gate(patch, Pinning, "add")
+        early = engine.ask(PROMPT[:70], {"pin": True})
+        gate.open()
+    made, refused = said(PROMPT[:70]), said([9, *PROMPT])
+    assert (early["pin"], early["pending_pin"]) == (None, made["pin"])
+    assert [pin.id for pin in engine.store.pins()] == [made["pin"]]
+    assert (refused["pin"], "pending_pin" in refused, "raise pin_fraction" in refused["error"]) == (None, False, True)
+    assert "not stored whole" in start({"host": 2048, "disk": 0}).ask(PROMPT, {"pin": True})["error"]
+
+
+def test_a_request_can_ask_why_it_missed(start):
+    engine = start()
+    engine.ask(PROMPT)
+    why = engine.ask([*PROMPT[:70], 9, *PROMPT[71:]], {"explain": True})["explain"]
+    assert (why["reason"], why["token"], "differs from a stored prefix" in why["text"]) == ("diverges", 64, True)
+    assert "explain" not in engine.ask(PROMPT)
 
 
 def hint(action, **payload):

@@ -206,6 +206,8 @@ def _open(name: str, settings: Settings, layout: Layout) -> Core:
     """Other layouts may follow, so its pages are small. Each engine's trace is opened as it joins."""
     keys, sizes = KeyMaker(layout), [group.block_bytes for group in layout.groups]
     page = min(max(min(sizes) // 32, 64, settings.host // _MOST_PAGES), 64 * KIB)
+    exact = sizes[0] & -sizes[0]  # The largest page that wastes none of such a block.
+    page = min(page, exact) if len(set(sizes)) == 1 and exact >= 4 * KIB else page
     sizing = Sizing(1 << page.bit_length() - 1, max(sizes), 0)
     folders = _siblings(settings) | _folders(name, settings) if settings.has_disk else None
     options: dict[str, Any] = {"shared_arena": True, "may_grow": True, "layout_id": keys.identity, "folders": folders}
