@@ -5,7 +5,17 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
+from tests.support.service import serving
+
 PAGE = Path(__file__).parents[2] / "docs" / "service.md"
+
+
+@pytest.fixture
+def service(tmp_path):
+    with serving(path=tmp_path / "cache", disk="64MiB") as reached:
+        yield reached
 
 
 def test_the_curl_commands_succeed_and_reach_every_route(service, tmp_path):
