@@ -149,6 +149,7 @@ def test_a_hub_name_needs_no_weights():
         ("{}", "no 'num_hidden_layers'"),
         (json.dumps(EXAMPLE | {"num_key_value_heads": "8"}), "'num_key_value_heads' of m must be a whole number"),
         (json.dumps(EXAMPLE | {"layer_types": ["novel"]}), "'novel' layers.*--bytes-per-token"),
+        (json.dumps(EXAMPLE | {"quantization_config": {"bits": -4}}), "sizes that are negative"),
         (json.dumps(EXAMPLE | {"layer_types": 3}), "not described as expected"),
         (json.dumps(EXAMPLE | {"layer_types": ["full_attention"]}), "has 32 layers, but names the kinds of 1"),
         (json.dumps(EXAMPLE | {"model_type": "deepseek_v41", "compress_ratios": [2] * 32}), "a kind of cache"),

@@ -30,6 +30,7 @@ class Ranking:
         self._ranked: Iterator[tuple[float, int, int]] = iter(())  # Value, block and label, the least first.
         self._turns = self._chosen_at = 0
         self._next = self._label = NO_BLOCK
+        self._bar = 0.0  # What a newcomer must be worth, to push out the run that `_next` is in.
 
     def note(self, blocks: Iterable[int]) -> None:
         """These have just been queued."""
@@ -55,9 +56,9 @@ class Ranking:
             if self._labels[block] == self._label:
                 self.note((block,))  # It is the tail of what is left of its run.
             block = self._least_worth(oldest)
-            self._chosen_at = self._reuse.now
+            self._chosen_at, self._bar = self._reuse.now, _MARGIN * self._reuse.value(self._labels[block])
         self._next, self._label = block, self._labels[block]
-        if worth < _MARGIN * self._reuse.value(self._label) < math.inf and self._may_leave(block):
+        if worth < self._bar < math.inf and self._may_leave(block):
             return NO_BLOCK
         self._next = self._queues.following(block)
         return block

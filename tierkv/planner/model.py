@@ -90,6 +90,9 @@ def _describe(config: Config, kv_dtype: str | None, ranks: int) -> Model:
     window = config.window if stored[WINDOW] else 0
     embeddings = config.count("vocab_size", default=0) * config.hidden * (1 if config.get("tie_word_embeddings") else 2)
     dense, experts = _weight_bytes(config, own)
+    counts = *stored.values(), *layers.pairs, layers.active_weights, layers.hit_step() - 1, dense, experts
+    if not all(0 <= count < 2**50 for count in counts):
+        raise ConfigError(f"{config.name} has sizes that are negative, or far too large. {SHORTCUT}")
     return Model(
         config.name,
         stored[FULL],

@@ -48,15 +48,19 @@ def answer(found: Figures) -> list[str]:
     flags = " ".join(f"--{name} {flag_size(size)}" for name, size in sizes.items())
     mix = " + ".join(f"{format_size(size)} of {TIER_WORDS[name]}" for name, size in sizes.items())
     policy, saved, net = found["policy"].replace("lru", "LRU"), month["saved_dollars"], month["net_dollars"]
+    beside = "An engine's own cache would take a part of it."
+    if engine["cache_bytes"]:
+        beside = (
+            f"An engine's own, of {format_size(engine['cache_bytes'])}, hits {engine['hit_ratio']:.1%}, and beyond it "
+            f"the plan saves {dollars(engine['saved_dollars'])}."
+        )
     return [
         f"{lead}: {mix}" + ("" if found["chosen_by"] == "given" else f" ({flags})"),
         f"It hits {found['hit_ratio']:.1%} of input tokens with the {policy} policy. {ceiling}",
         f"It costs {dollars(month['hardware_dollars'])} a month and {'saves' if saved >= 0 else 'wastes'} "
         f"{dollars(abs(saved))} of GPU time ({abs(month['saved_gpu_hours']):,.0f} hours): "
         f"a net {'gain' if net >= 0 else 'loss'} of {dollars(abs(net))}.",
-        f"That is against no cache. An engine's own, of {format_size(engine['cache_bytes'])}, hits "
-        f"{engine['hit_ratio']:.1%}, and beyond it the plan saves {dollars(engine['saved_dollars'])}. To size a "
-        "purchase, give --machines.",
+        f"That is against no cache. {beside} To size a purchase, give --machines.",
         f"The median time to first token goes from {duration(first['uncached']['p50'])} to "
         f"{duration(first['cached']['p50'])}.",
     ]
@@ -81,8 +85,8 @@ def warnings(found: Figures) -> list[str]:
         said.append(f"A machine has only {format_size(engine['most_host_bytes'])} of RAM for a cache (--max-host).")
     if not engine["cache_bytes"] and model["weight_bytes"]:
         said.append(
-            f"The weights take about {format_size(model['weight_bytes'])}, and do not fit on the GPUs. Times to first "
-            "token are too long until you raise --ranks or --gpu-memory."
+            f"The weights take about {format_size(model['weight_bytes'])}, and do not fit on the GPUs. Times and "
+            "savings are off until you raise --ranks or --gpu-memory."
         )
     elif engine["replicas_for_prefill"] > 1:
         said.append(

@@ -36,6 +36,10 @@ _LOGS = [
     zstandard.compress(_CHATS),
 ]
 _TRACES = [
+    _lines({"block_size": 2, "requests": [{"t": 1, "requests": [{"t": 0, "in": 3, "hash_ids": [1], "stop": "a"}]}]}),
+    _lines({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}),
+    _lines({"turns": [{"text": "a", "output_length": 2}, {"texts": ["b"], "delay": 5}]}),
+    _lines({"type": "GENERATION", "startTime": 1.8e9, "input": json.dumps(_chat(1, "a")), "usage": {"input": 9}}),
     _lines(*({"timestamp": n, "input_length": 1100, "output_length": 5, "hash_ids": [1, n, 9]} for n in (2, 3))),
     _lines(
         {"time": 1.5, "op": "put", "hashes": ["a"], "block_tokens": 4, "priority": "low", "prompt_tokens": 4},
