@@ -1,9 +1,10 @@
 """A model's decode steps a second on one core, while the cache writes at full rate on the others.
 
-The cache's threads take the GIL between their compiled loops. To tell that cost from the cost of sharing memory and
-the processor's cache, the same writes also run in another process.
+A thread of the model's process stores, in a store of its own or in a daemon. To tell the cost of the GIL from that of
+sharing memory and the processor's cache, the same writes also run wholly in another process.
 """
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -11,27 +12,42 @@ import statistics
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.measuring import interleaved, report, require
-from benchmarks.real_kv import real_kv, tokens_named
-from tierkv import KVStore, Layout
+from benchmarks.real_kv import LAYOUT, real_kv, tokens_named
+from tests.support.service import serve_command
+from tierkv import KVStore, connect
 from tierkv.cli.demo import DEFAULT_MODEL
 from tierkv.connector.transformers.pretrained import load_model
 
 STEPS, PROMPT = 8, 16
-APART = "in another process"
+OWN, DAEMON, APART = "in a store of its own", "in a daemon", "from another process"
 
 
-def write(commands: Connection, cores: set[int], block_tokens: int) -> None:
+@contextlib.contextmanager
+def open_store(where: str) -> Iterator[Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        if where != DAEMON:
+            with KVStore(LAYOUT, folder, host="192MiB", disk="512MiB") as store:
+                yield store
+            return
+        flags = "--path", f"{folder}/cache", "--socket", f"{folder}/socket", "--max-block", "2MiB"
+        with serve_command("--host", "192MiB", "--disk", "512MiB", *flags):
+            yield connect(f"unix://{folder}/socket", LAYOUT, timeout=30)
+
+
+def write(commands: Connection, cores: set[int], where: str) -> None:
     """Between each two commands, stores as fast as a full disk tier takes it. Answers with the GB/s."""
     os.sched_setaffinity(0, cores)  # This thread, and those that it starts.
     torch.set_num_threads(1)
-    kv, numbers, layout = real_kv(), itertools.count(), Layout("gil", 30, 3, 64, block_tokens=block_tokens)
-    with tempfile.TemporaryDirectory() as folder, KVStore(layout, folder, host="192MiB", disk="512MiB") as store:
+    kv, numbers = real_kv(), itertools.count()
+    with open_store(where) as store:
         while not store.stats().tiers["disk"].evicted_blocks:
             store.put(tokens_named(next(numbers)), kv)
             store.flush()
@@ -60,13 +76,10 @@ def main() -> None:
     torch.set_num_threads(1)
     model, _ = load_model(DEFAULT_MODEL)
     writers, workers = {}, []
-    for name, kind, block_tokens in (
-        ("blocks of 1.4 MiB", threading.Thread, 64),
-        ("blocks of 5.6 MiB", threading.Thread, 256),
-        (APART, multiprocessing.get_context("spawn").Process, 64),
-    ):
+    for name in (OWN, DAEMON, APART):
+        kind = multiprocessing.get_context("spawn").Process if name == APART else threading.Thread
         writers[name], theirs = multiprocessing.Pipe()
-        workers.append(kind(target=write, args=(theirs, set(others), block_tokens), daemon=True))
+        workers.append(kind(target=write, args=(theirs, set(others), name), daemon=True))
         workers[-1].start()
         require(writers[name].poll(300) and writers[name].recv(), "the writer to fill its disk tier")
     notes: dict[str, list[tuple[float, ...]]] = {name: [] for name in writers}
@@ -94,6 +107,6 @@ def main() -> None:
     for name, rounds in notes.items():
         rate, asleep, queued = map(statistics.median, zip(*rounds, strict=True))
         lost = 100 * (1 - seconds["idle"] / seconds[name])
-        report(f"{name}, at {rate:.2f} GB/s: steps lost, %", lost, at_most=None if name == APART else 5)
+        report(f"{name}, at {rate:.2f} GB/s: steps lost, %", lost, at_most=3 if name == DAEMON else None)
         report("  time asleep, as for the GIL, %", 100 * asleep)
         report("  time queued for the core, which is 0 if it is free, %", 100 * queued)

@@ -20,7 +20,7 @@ _LISTS = {
     "vllm": "tests/engines/vllm.txt",
     "sglang": "tests/engines/sglang.txt",
 }
-_VARIABLES = {
+VARIABLES = {
     "DO_NOT_TRACK": "1",
     "LMCACHE_TRACK_USAGE": "false",
     "VLLM_NO_USAGE_STATS": "1",
@@ -65,7 +65,7 @@ class TrialError(Exception):
     pass
 
 
-def _python(module: str) -> Path:
+def python_of(module: str) -> Path:
     """Makes a peer's environment if its list has changed. They are those of `make test-engines`, and one more."""
     if module not in _LISTS:
         return Path(sys.executable)
@@ -108,12 +108,12 @@ class Process:
     """Stopped between calls, so that no contender's idle threads take a core from another."""
 
     def __init__(self, contender: Contender, log: Path) -> None:
-        python, (ours, theirs) = _python(contender.module), socket.socketpair()
+        python, (ours, theirs) = python_of(contender.module), socket.socketpair()
         self._log = log
         with theirs, log.open("w") as output:
             self._process = subprocess.Popen(
                 [python, "-m", "benchmarks.peers.worker", str(theirs.fileno())],
-                env={**os.environ, **_VARIABLES, "PYTHONPATH": str(ROOT)},
+                env={**os.environ, **VARIABLES, "PYTHONPATH": str(ROOT)},
                 cwd=_checkout(contender.commit) if contender.commit else ROOT,  # Python looks there first.
                 pass_fds=[theirs.fileno()],
                 stdout=output,
