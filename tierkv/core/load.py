@@ -19,6 +19,7 @@ from tierkv.disk.targets import Target
 from tierkv.host.streaming import LEAST_BYTES, stream
 from tierkv.keys import Prefix
 from tierkv.sizes import MIB
+from tierkv.spans import Span
 
 if TYPE_CHECKING:
     from tierkv.core.core import Core
@@ -211,7 +212,7 @@ class Load:
         """
         core = self._core
         if callable(parts):
-            while batch := self.await_batch(core.wait):
+            while not self._relay_whole(parts) and (batch := self.await_batch(core.wait)):
                 self.end(batch, parts(batch))
             return self.tokens
         if len(parts) == 1 and parts[0] and self._copy_whole(parts[0]):
@@ -233,6 +234,19 @@ class Load:
                 self._gate.shut()
             self._parts, self._gate = (), None
         return self.tokens
+
+    def _relay_whole(self, relay: Relay) -> bool:
+        """One message for a hit that is all in host memory. False if it must go the long way."""
+        loading, host = self._loading, self._core.directory.tiers.host
+        with self._core.lock:
+            if self._stopped or not (loading and host and (offsets := loading.lease_whole())):
+                return False
+            sizes = [self._core.directory.index.kind[piece.block].nbytes for piece in loading.pieces]
+        rows = zip(loading.pieces, offsets, sizes, strict=True)
+        delivered = relay([Placed(piece, host, [Span(offset, nbytes)]) for piece, offset, nbytes in rows])
+        with self._core.lock:
+            loading.end_whole(delivered)
+        return True
 
     def _copy_whole(self, part: Part) -> bool:
         """One copy for a hit that is all in host memory. It keeps no pipeline, which is most of a block's cost."""

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from tierkv.sizes import MIB
 
 _log = logging.getLogger("tierkv")
 REST_SECONDS = 1.0
+_ENDING_SECONDS = 60  # To unmap hundreds of gigabytes.
 _WARMING_BYTES = 64 * MIB
 
 Copier = Callable[[torch.Tensor, int, list[Row]], bool]  # Given the arena, the tokens of the hit, and a batch.
@@ -52,6 +54,7 @@ class _Memory:
         self.arena: HostArena | None = arena
         self._thread = threading.Thread(target=self._watch, args=(nbytes,), name="tierkv-memory", daemon=True)
         self._thread.start()
+        self._pid = os.getpid()
 
     def _watch(self, nbytes: int) -> None:
         assert self.arena is not None
@@ -61,8 +64,9 @@ class _Memory:
         self._channel.close()
 
     def close(self) -> None:
-        self._channel.cut()
-        self._thread.join(REST_SECONDS)
+        if self._pid == os.getpid() and self._thread is not threading.current_thread():
+            self._channel.cut()
+            self._thread.join(_ENDING_SECONDS)
 
 
 class Pool:
@@ -108,6 +112,8 @@ class Pool:
         with self._mapping:
             if not (self._memory and self._memory.daemon == daemon and self._memory.arena):
                 self._memory = _Memory(*self._open(), self.timeout)
+                # At exit too: a thread that frees a tensor while Python is exiting aborts the process.
+                weakref.finalize(self, self._memory.close)
             if self._memory.daemon != daemon or not (arena := self._memory.arena):
                 raise ConnectionResetError("it has been replaced")
             return arena.tensor
@@ -151,5 +157,5 @@ class Pool:
         self._is_closed = True
         while self._idle:
             self._idle.pop()[0].close()
-        if self._memory and self._pid == os.getpid():
+        if self._memory:
             self._memory.close()

@@ -37,12 +37,12 @@ class Loading:
     ) -> None:
         self._placement, self._index, self._tiers = placement, placement.index, placement.tiers
         self._held = pieces
-        self._pieces = [piece for piece in pieces if piece.end > have]
+        self.pieces = [piece for piece in pieces if piece.end > have]
         self._to_gpu = top is self._tiers.gpu
         self._deliver, self._visible = deliver, ~GPU if on_host else ~0
         self._staying = (self._tiers.host,) if self._tiers.host else ()
         self._read_targets = (top,) if on_host else self._tiers.host_side if deliver or self._to_gpu else self._staying
-        self._waiting = deque(self._pieces)
+        self._waiting = deque(self.pieces)
         self._window: deque[Leased] = deque()
         self._window_bytes = 0
         self._direct: dict[int, Leased] = {}  # By block, while it is being read for the caller.
@@ -66,14 +66,14 @@ class Loading:
     @property
     def first_missing(self) -> int | None:
         """Where the first piece that has not been taken ends."""
-        return self._pieces[self._taken].end if self._taken < len(self._pieces) else None
+        return self.pieces[self._taken].end if self._taken < len(self.pieces) else None
 
     def lease_whole(self) -> list[int]:
         """The short way for a new load that is all in host memory, a run to a block: leases it, and gives the offsets.
 
         Any other load gets none. `end_whole` must follow.
         """
-        host, where, blocks = self._tiers.host, self._index.where, [piece.block for piece in self._pieces]
+        host, where, blocks = self._tiers.host, self._index.where, [piece.block for piece in self.pieces]
         if not (host and host.pages and blocks) or self._to_gpu or len(self._waiting) < len(blocks):
             return []
         leases, place, start, page_bytes = host.leases, host.place, host.pages.offset, host.pages.page_bytes
@@ -87,15 +87,15 @@ class Loading:
     def end_whole(self, delivered: bool) -> None:
         """If it was not `delivered`, the load can still go the long way."""
         assert self._tiers.host is not None
-        for piece in self._pieces:
+        for piece in self.pieces:
             self._placement.unlease_reader(self._tiers.host, piece.block)
         if delivered:
-            self._taken = len(self._pieces)
+            self._taken = len(self.pieces)
             self._waiting.clear()
 
     @property
     def first_number(self) -> int:
-        return self._pieces[0].number
+        return self.pieces[0].number
 
     def begin_reads(self, window_bytes: int, is_direct: Callable[[Piece], bool] | None = None) -> list[Move]:
         """Leases the next blocks in memory, and returns the disk reads that this takes.
@@ -154,7 +154,7 @@ class Loading:
         room: Tier | NoRoom = NoRoom.AT_ALL
         for tier in tiers:
             if tier.bit not in self._absent:
-                self._absent[tier.bit] = sum(self._nbytes(p) for p in self._pieces if not tier.size[p.block])
+                self._absent[tier.bit] = sum(self._nbytes(p) for p in self.pieces if not tier.size[p.block])
             room = self._placement.reserve(tier, piece.block, ahead=min(self._absent[tier.bit], window_bytes))
             if room is tier:
                 self._absent[tier.bit] -= self._nbytes(piece)

@@ -1,8 +1,9 @@
 """A worker's hold on the host memory of one run of a cache."""
 
-import contextlib
+import atexit
 import logging
 import mmap
+import os
 import threading
 
 import torch
@@ -36,10 +37,11 @@ class Attachment:
         self._arena, self._device, self._tables = arena, device, tables
         self._channel: Channel | None = None
         self._retry: Deadline | None = None
-        self._ready, self._is_closed = threading.Event(), False
+        self._ready, self._is_closed, self._pid = threading.Event(), False, os.getpid()
         self._thread = threading.Thread(target=self._attend, name="tierkv-memory", daemon=True)
         if arena.session:
             self._thread.start()
+            atexit.register(self.close)  # A thread that frees a tensor while Python is exiting aborts the process.
             self._ready.wait(seconds)
         elif arena.address:
             try:
@@ -93,7 +95,11 @@ class Attachment:
             if self.mover and self.mover.busy:
                 self.mover.poll()
 
-    def close(self) -> None:
+    def close(self, seconds: float = DEVICE_SECONDS) -> None:
+        """`seconds` is for the thread to let go of the memory."""
+        atexit.unregister(self.close)
+        if self._pid != os.getpid():
+            return
         with self.lock:
             self._is_closed, self.host = True, None
             is_idle = not self.mover or self.mover.drain(DEVICE_SECONDS)
@@ -101,5 +107,4 @@ class Attachment:
             self._let_go()
         elif is_idle and self._channel:
             self._channel.cut()
-            with contextlib.suppress(RuntimeError):
-                self._thread.join(1)
+            self._thread.join(seconds)

@@ -63,7 +63,7 @@ class PagedWorker:
         if old and (not arena.address or old.serves(arena)):
             return old
         if old:
-            old.close()
+            old.close(_LATER_SECONDS)
         else:
             sections = arena.sections[self.shard.worker]
             self._tables = PageTables([self._layers_of(section) for section in sections])
