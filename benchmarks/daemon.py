@@ -33,7 +33,9 @@ def lmcache(mode: str) -> Iterator[Callable[[], float]]:
     command = [python_of("lmcache"), "-m", "benchmarks.peers.lmcache_server", *arguments]
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, cwd=ROOT, env=os.environ | VARIABLES, text=True) as peer,
+        subprocess.Popen(
+            command, stdin=PIPE, stdout=PIPE, stderr=log, cwd=ROOT, env=os.environ | VARIABLES, text=True
+        ) as peer,
     ):
 
         def load() -> float:
@@ -100,7 +102,9 @@ def deletion(url: str, _: str) -> None:
     (deleting := threading.Thread(target=lambda: counts.append(store.delete(tenant="leaving")))).start()
     busy = tail(lambda _: deleting.is_alive())
     require(counts == [DELETED_BLOCKS], f"{DELETED_BLOCKS:,} blocks to be deleted")
-    print(f"  p99: {1000 * idle:.2f} ms idle, {1000 * busy:.2f} ms in the {time.perf_counter() - start:.1f} s of deleting")
+    print(
+        f"  p99: {1000 * idle:.2f} ms idle, {1000 * busy:.2f} ms in the {time.perf_counter() - start:.1f} s of deleting"
+    )
     report(f"p99 of a lookup while {DELETED_BLOCKS:,} blocks are deleted, against idle", busy / idle, at_most=20)
 
 

@@ -67,6 +67,7 @@ def make_app(hub: Hub, settings: ServiceSettings, gateway: Gateway | None = None
     app.state.gateway = gateway
     if gateway:
         app.include_router(gateway.router)
+        hub.cache.on_forget = gateway.forget
     for path in _PAGE:
         app.add_route(path, page, include_in_schema=False)
     for kind in (Error, RefusalError, HTTPException, RequestValidationError, ClientDisconnect):

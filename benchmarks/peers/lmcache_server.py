@@ -24,7 +24,9 @@ def serve(port: str, mode: str, tokens: int, layers: int, heads: int, width: int
     flags += f" --shm-name lmcache-bench-{port}" if mode == "engine_driven" else ""
     server = subprocess.Popen([sys.executable, "-m", "lmcache.v1.multiprocess.server", *flags.split()])
     shape = f"(2,{pages},{PAGE_TOKENS},{heads},{width}):bfloat16:{layers}"
-    config = BenchConfig(f"tcp://127.0.0.1:{port}", "", "cpu", mode, 1, False, tokens, shape, pages, PAGE_TOKENS, 1, "sequential", 120)
+    config = BenchConfig(
+        f"tcp://127.0.0.1:{port}", "", "cpu", mode, 1, False, tokens, shape, pages, PAGE_TOKENS, 1, "sequential", 120
+    )
     try:
         while not _listens(int(port)):
             if server.poll() is not None:

@@ -161,8 +161,6 @@ async def delete(request: Request) -> dict[str, int]:
     named = question.tenant if question.cache_salt is None else ""
     check_deletion(by_tokens=False, narrowed=False, tenant=named, model=model, everything=everything)
     tenants = await hub.run(hub.tenants, caller, question.tenant, question.cache_salt)
-    if model is None and (gateway := request.app.state.gateway):
-        await hub.run(gateway.forget, tenants)
     return {"blocks": await hub.run(hub.cache.delete, model, tenants)}
 
 

@@ -1,5 +1,6 @@
 """Paged engines on the daemon of their folder."""
 
+import fcntl
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ from tests.paged.test_paged import TOKENS, Ranks
 from tests.support.daemons import daemon_pid, frozen, is_running, kill_daemon
 from tests.support.waiting import Gate, wait_for
 from tierkv import ConfigError, FolderError, KVStore
+from tierkv.cli.reaching import running_cache
 from tierkv.daemon import member
 from tierkv.daemon.session import Session
 from tierkv.disk.survey import survey
@@ -113,11 +115,46 @@ def test_a_fault_at_the_start_is_the_engines_error_and_leaves_no_daemon(cpu, dae
 
 
 def test_a_folder_that_another_machine_has_locked_is_refused(cpu, daemons, tmp_path, monkeypatch):
-    with Replica(cpu, tmp_path):
-        (tmp_path / "tierkv.sock").unlink()
-        monkeypatch.setattr(member, "boot_id", lambda: "another")
+    monkeypatch.setattr(member, "_DOUBT_SECONDS", 0.05)
+    with (tmp_path / member.LOCK_NAME).open("w") as lock:
+        print("another", file=lock, flush=True)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(FolderError, match="on another machine"):
             Replica(cpu, tmp_path)
+    Replica(cpu, tmp_path).close()
+
+
+def test_an_engine_may_know_the_folder_by_another_name_but_not_be_alone_in_seeing_it(
+    cpu, daemons, tmp_path, monkeypatch
+):
+    (link := tmp_path / "link").symlink_to(real := tmp_path / "real")
+    with Replica(cpu, real) as first:
+        first.save()
+        Replica(cpu, real, 1).close()
+        with Replica(cpu, link, 1) as second:
+            assert (second.load(), len(daemons.core_of(second.store).disk.caps)) == (48, 2)
+        monkeypatch.setattr(member, "identity", lambda _: [1, 2])
+        with pytest.raises(ConfigError, match="does not see the folder"):
+            Replica(cpu, real, 2)
+
+
+def test_a_daemon_whose_folder_is_deleted_can_be_reached_again(cpu, daemons, tmp_path):
+    with Replica(cpu, folder := tmp_path / "cache") as engine:
+        engine.save()
+        folder.rename(tmp_path / "gone")
+        wait_for(lambda: daemon_pid(folder))
+        assert engine.store.lookup(TOKENS).tokens == 48
+
+
+def test_a_resize_outlasts_the_daemon_and_several_drives_take_a_share_each(cpu, daemons, tmp_path):
+    drives = [tmp_path / "one", tmp_path / "two"]
+    with Replica(cpu, drives, disk="32MiB") as engine:
+        assert daemons.core_of(engine.store).disk.caps == {drive / "replica-0": 16 * MIB for drive in drives}
+        running_cache(str(drives[0])).resize(64 * MIB)
+        engine.save()
+        daemons.started[0].stop()
+        wait_for(lambda: engine.load() == 48)
+        assert list(daemons.core_of(engine.store).disk.caps.values()) == [32 * MIB] * 2
 
 
 def test_a_folder_that_can_hold_no_socket_serves_from_the_engines_process(cpu, daemons, tmp_path, caplog):

@@ -80,8 +80,9 @@ class Load:
     @property
     def tokens(self) -> int:
         """Up to the first block that has not been taken, or whose batch failed."""
-        missing = self._loading.first_missing if self._loading else None
-        tokens = self._most if missing is None else min(self._most, missing - 1)
+        with self._core.lock:  # Another thread may be half way through the claim.
+            missing = self._loading.first_missing if self._loading else None
+            tokens = self._most if missing is None else min(self._most, missing - 1)
         return tokens - tokens % self._step
 
     @property

@@ -29,6 +29,7 @@ class Cache:
         self.id = secrets.token_hex(8)  # Of this run, and so of its memory.
         self.sessions: dict[str, Session] = {}  # By the token that lets a worker in.
         self._admit = admit or (lambda layout: core.add_groups(KeyMaker(layout).groups))
+        self.on_forget: Callable[[list[str | None]], object] = list  # Hears of tenants that are deleted whole.
         self._layouts: dict[Layout, None] = {}
 
     def admit(self, layout: Layout) -> None:
@@ -49,6 +50,8 @@ class Cache:
 
     def delete(self, model: str | None, tenants: Sequence[str | None]) -> int:
         """Each name costs a pass over the index, so a later one that has no blocks here is left out."""
+        if model is None:
+            self.on_forget(list(tenants))
         with self.core.call() as core:
             count, others = core.delete(None, model, tenants[0]), list(dict.fromkeys(tenants[1:]))
             known = self.catalog.tenants() if others and not core.remote else others

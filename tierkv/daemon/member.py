@@ -27,7 +27,7 @@ _log = logging.getLogger("tierkv")
 LOCK_NAME = "daemon.lock"
 JOINING_SECONDS = 1800  # To make terabytes of memory resident, and to read the index of full drives.
 _WAITING_SECONDS = 180  # For a daemon that is ending to flush.
-_POLL_SECONDS, _LONGEST_PAUSE = 0.02, 30
+_POLL_SECONDS, _DOUBT_SECONDS, _LONGEST_PAUSE = 0.02, 3, 30
 # The engine's, which would tie the daemon to the engine's own cores.
 _NOT_INHERITED = ("OMP_", "GOMP_", "KMP_", "MKL_")
 
@@ -38,6 +38,13 @@ class NoSocketError(ConfigError):
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def identity(folder: Path) -> list[int] | None:
+    """Equal for two names of one folder, even in two containers. None if it is not there."""
+    with contextlib.suppress(OSError):
+        return [(status := folder.stat()).st_dev, status.st_ino]
+    return None
 
 
 def subfolders(settings: Settings, share: str) -> list[Path] | None:
@@ -62,7 +69,7 @@ class Member:
     """
 
     def __init__(self, name: str, settings: Settings, layout: Layout) -> None:
-        folders = list(settings.paths)
+        self._folders = folders = list(settings.paths)
         trace = settings.trace and str(Path(settings.trace).expanduser().absolute())
         keys = [key.hex() for key in settings.encryption_keys] or None
         given = asdict(settings) | {"path": list(map(str, folders)), "trace": trace, "encryption_keys": keys}
@@ -82,7 +89,10 @@ class Member:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    if lock.read(64) not in ("", boot_id()):
+                    # For a moment after a reboot, a lock that this machine has taken still has the old id.
+                    if lock.read(64) in ("", boot_id()):
+                        self._doubt.renew()
+                    elif not self._doubt.left:
                         raise FolderError(
                             f"An engine on another machine is using {self.path.parent}. Give each machine a folder "
                             'on its own drives, or set "daemon": false.'
@@ -107,13 +117,13 @@ class Member:
             size = os.fstat(output.fileno()).st_size if output else 0
             return os.pread(output.fileno(), 2000, max(0, size - 2000)).decode(errors="replace") if output else ""
 
-    def _join(self) -> Channel:
-        deadline, starts = Deadline(_WAITING_SECONDS), 0
+    def _join(self, is_again: bool = False) -> Channel:
+        deadline, starts, self._doubt = Deadline(_WAITING_SECONDS), 0, Deadline(_DOUBT_SECONDS)
         while deadline.left and not self._closing.is_set():
             try:
                 with contextlib.ExitStack() as undo:
                     channel = undo.enter_context(contextlib.closing(Channel.open(self.path)))
-                    channel.send([True, "join", *self._terms])
+                    channel.send([True, "join", *self._terms, list(map(identity, self._folders)), is_again])
                     self._listen(channel, Deadline(JOINING_SECONDS))
                     undo.pop_all()
                     return channel
@@ -145,7 +155,7 @@ class Member:
             while not self._closing.wait(pause):
                 pause = min(1.5 * pause + 0.1, _LONGEST_PAUSE)
                 try:
-                    self._channel = self._join()
+                    self._channel = self._join(is_again=True)
                     break
                 except Error as error:
                     _log.warning("%s", error)

@@ -41,6 +41,12 @@ def bind(path: Path, mode: int = 0o600) -> socket.socket:
     return listener
 
 
+def _status(path: Path) -> os.stat_result | None:
+    with contextlib.suppress(OSError):
+        return path.stat()
+    return None
+
+
 class Server:
     """Whoever connects may do anything to the cache, and read all of it.
 
@@ -54,23 +60,32 @@ class Server:
     ) -> None:
         self.cache, self._listener, self._path, self._on_join = cache, listener, path, on_join
         self._threads: dict[Channel, threading.Thread] = {}
-        self._is_closing = False
+        self._is_closing, self._file = False, _status(path)
         self._accepting = threading.Thread(target=self._accept, name="tierkv-accept", daemon=True)
         self._accepting.start()
 
     def _accept(self) -> None:
-        self._listener.settimeout(_TICK_SECONDS)
         while not self._is_closing:
             try:
+                self._listener.settimeout(_TICK_SECONDS)
                 self._start(self._listener.accept()[0])
             except TimeoutError:
                 pass
             except OSError:  # It is closing, or out of descriptors.
                 threading.Event().wait(0 if self._is_closing else _TICK_SECONDS)
+            if self._file and not self._is_closing and not os.path.lexists(self._path):
+                self._bind_again(self._file.st_mode & 0o777)
             if cache := self.cache:  # What callers keep going, when there are none.
                 cache.feed.hand_out()
                 if not cache.core.gpu:
                     cache.core.pump()
+
+    def _bind_again(self, mode: int) -> None:
+        """Its folder was deleted. It would go on serving KV that no one could reach it to delete."""
+        with contextlib.suppress(ConfigError):
+            old, self._listener = self._listener, bind(self._path, mode)
+            self._file = _status(self._path)
+            old.close()
 
     def _start(self, connection: socket.socket) -> None:
         channel = Channel(connection)
@@ -137,10 +152,11 @@ class Server:
             return
         self._is_closing = True
         with contextlib.suppress(OSError):
-            self._path.unlink()
-        with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._accepting.join(_CLOSING_SECONDS)
+        with contextlib.suppress(OSError):
+            if self._file and os.path.samestat(self._file, self._path.stat()):  # Else it is another daemon's by now.
+                self._path.unlink()
         self._listener.close()
         others, deadline = {c: t for c, t in dict(self._threads).items() if c is not keep}, Deadline(_CLOSING_SECONDS)
         for channel in others:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import socket
 import threading
 from collections import Counter
@@ -18,6 +19,7 @@ from tierkv.core.recorder import Recorder
 from tierkv.core.sizing import Sizing
 from tierkv.daemon.cache import Cache
 from tierkv.daemon.channel import Channel
+from tierkv.daemon.member import identity
 from tierkv.daemon.server import Server
 from tierkv.disk.folder import Folder
 from tierkv.errors import ConfigError, Error, FolderError
@@ -92,13 +94,16 @@ class Shares:
         finally:
             self._turn.release()
 
-    def _attend(self, channel: Channel, name: str, given: dict[str, Any], layout: dict[str, Any]) -> None:
-        """An engine is there until it closes this channel, or dies."""
+    def _attend(
+        self, channel: Channel, name: str, given: dict[str, Any], layout: Any, seen: Any, is_again: bool
+    ) -> None:
+        """An engine is there until it closes this channel, or dies. `seen` has the identity of each of its folders."""
         with self._taking_turn():
             self.log.channels.add(channel)
             self._present[name] += 1
             try:
-                self._join(name, Settings.parse(given), layout_from_json(layout))
+                paths = list(map(self._own_name, given["path"], seen))
+                self._join(name, Settings.parse(given | {"path": paths}), layout_from_json(layout), is_again)
                 refusal = None
             except Exception as error:
                 refusal = [type(error).__name__, str(error) if isinstance(error, Error) else repr(error)]
@@ -122,12 +127,22 @@ class Shares:
             self.ended.set()
         raise ConnectionResetError
 
-    def _join(self, name: str, settings: Settings, layout: Layout) -> None:
-        keys = KeyMaker(layout)
+    def _own_name(self, path: str, seen: list[int] | None) -> Path:
+        """An engine may know a folder by another name, through a link or in another container."""
+        known = [folder for share in self._shares.values() for folder in share.paths]
+        for folder in (*known, Path(path)) if seen else (Path(path),):
+            if not seen or identity(folder) == seen:
+                return folder
+        raise ConfigError(
+            f"The daemon, which another engine started, does not see the folder {path}. Mount it for both."
+        )
+
+    def _join(self, name: str, settings: Settings, layout: Layout, is_again: bool) -> None:
+        keys, caps = KeyMaker(layout), _folders(name, settings, is_again)
         Sizing.of(layout, keys.groups).capacities(settings)
         if not self.server.cache:
             self._first = settings
-            self.server.cache = Cache(_open(name, settings, layout), settings.encryption_keys)
+            self.server.cache = Cache(_open(caps, settings, layout), settings.encryption_keys)
         core, known = self.server.cache.core, self._shares.get(name)
         self._compare(settings)
         if known and self._present[name] > 1:
@@ -136,7 +151,7 @@ class Shares:
         else:
             shares = self._shares | {name: settings}
             if core.disk and settings.has_disk:
-                _add_folders(core.disk, _folders(name, settings))
+                _add_folders(core.disk, caps)
             core.grow_host(sum(share.host for share in shares.values()))
             self._shares = shares
         self.server.cache.admit(layout)
@@ -170,8 +185,10 @@ class Shares:
                 self.ended.set()
 
 
-def _folders(name: str, settings: Settings) -> dict[Path, int | None]:
-    return {path / name: settings.disk and settings.disk // len(settings.paths) for path in settings.paths}
+def _folders(name: str, settings: Settings, is_again: bool) -> dict[Path, int | None]:
+    """An engine that has outlived a daemon leaves its folders their caps, which an operator may have changed."""
+    cap, folders = settings.disk and settings.disk // len(settings.paths), (path / name for path in settings.paths)
+    return {folder: None if is_again and os.path.exists(folder / "tierkv.json") else cap for folder in folders}
 
 
 def _add_folders(disk: DiskTier, caps: dict[Path, int | None]) -> None:
@@ -202,13 +219,13 @@ def _siblings(settings: Settings) -> dict[Path, int | None]:
     return found
 
 
-def _open(name: str, settings: Settings, layout: Layout) -> Core:
+def _open(caps: dict[Path, int | None], settings: Settings, layout: Layout) -> Core:
     """Other layouts may follow, so its pages are small. Each engine's trace is opened as it joins."""
     keys, sizes = KeyMaker(layout), [group.block_bytes for group in layout.groups]
     page = min(max(min(sizes) // 32, 64, settings.host // _MOST_PAGES), 64 * KIB)
     exact = sizes[0] & -sizes[0]  # The largest page that wastes none of such a block.
     page = min(page, exact) if len(set(sizes)) == 1 and exact >= 4 * KIB else page
     sizing = Sizing(1 << page.bit_length() - 1, max(sizes), 0)
-    folders = _siblings(settings) | _folders(name, settings) if settings.has_disk else None
+    folders = _siblings(settings) | caps if settings.has_disk else None
     options: dict[str, Any] = {"shared_arena": True, "may_grow": True, "layout_id": keys.identity, "folders": folders}
     return Core(replace(settings, trace=None), sizing, **options)

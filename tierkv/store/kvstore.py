@@ -47,7 +47,7 @@ class KVStore(Store):
         super().__init__(core, is_owner=_owns_core or not _core)
 
     def _prefix(self, core: Core, tokens: Tokens, tenant: str, adapter: str, media: Media | None) -> Prefix:
-        core.await_arrivals(prefix := self._keys.prefix(tokens, tenant, adapter, media), lent_too=True)
+        core.await_arrivals(prefix := self._keys.prefix(tokens, tenant, adapter, media))
         return prefix
 
     def put(
@@ -160,6 +160,7 @@ class KVStore(Store):
         """
         with self._call(uses_device=True) as core:
             prefix = self._prefix(core, tokens, tenant, adapter, media)
+            core.await_arrivals(prefix, lent_too=True)
             core.pull(prefix)
             return core.pins.add(self._keys.identity, prefix, expiry, tier, pin_id)
 
