@@ -5,12 +5,11 @@ import random
 import tempfile
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.measuring import report, require, timed
 from benchmarks.real_kv import LAYOUT, TOKENS, real_kv, tokens_named
-from tierkv import KVStore
+from tierkv import KVStore, Layout
 from tierkv.clock import Deadline
 from tierkv.core.core import Core
 from tierkv.core.sizing import Sizing
@@ -18,6 +17,7 @@ from tierkv.disk.survey import survey
 from tierkv.settings import Settings
 from tierkv.sizes import GIB, MIB, format_size
 
+SHAPE = 30, 3, 64  # The layers, heads and width of the real KV.
 BLOCK_TOKENS = 16, 64, 256  # Blocks of 0.35, 1.4 and 5.6 MiB.
 
 
@@ -32,7 +32,7 @@ def file_bytes(folder: str) -> int:
 
 def churn(cap: int) -> None:
     kv, choose, sizes, done = real_kv(), random.Random(0), [0], threading.Event()
-    layouts = [replace(LAYOUT, block_tokens=tokens) for tokens in BLOCK_TOKENS]
+    layouts = [Layout(f"blocks of {tokens}", *SHAPE, block_tokens=tokens) for tokens in BLOCK_TOKENS]
     with tempfile.TemporaryDirectory() as folder:
         sizing = Sizing(layouts[0].block_bytes, layouts[-1].block_bytes, layouts[-1].block_bytes)
         core = Core(Settings(folder, host=128 * MIB, disk=cap), sizing)
