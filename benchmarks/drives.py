@@ -17,7 +17,7 @@ from benchmarks.real_kv import LAYOUT, TOKENS, real_kv, tokens_named
 from tierkv import KVStore
 from tierkv.sizes import GIB
 
-DRIVES, BYTES_PER_SECOND, COPIES = 4, 25 * 10**6, 3
+DRIVES, BYTES_PER_SECOND, COPIES = 4, 10**7, 3
 
 
 def _store(paths: list[Path], kv: torch.Tensor) -> KVStore:

@@ -110,7 +110,8 @@ def cached_share(path):
     return (resident & 1).mean()
 
 
-def test_large_records_do_not_stay_in_the_page_cache(cpu, tmp_path):
+def test_large_records_do_not_stay_in_the_page_cache(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(lmdb, "open", lmdb.open.func)  # With its syncs, since only clean pages can be dropped.
     if subprocess.check_output(["stat", "-fc", "%T", tmp_path], text=True).strip() in ("tmpfs", "zfs"):
         pytest.skip("this file system keeps its pages whatever it is told")
     layout, kv = Layout("wide", 8, 4, 128), torch.randn(8, 2, 1536, 4, 128).bfloat16()

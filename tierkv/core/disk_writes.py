@@ -69,7 +69,8 @@ class WriteBehind:
     @property
     def batch_bytes(self) -> int:
         share = min(shelf.space.budget.shard_fill for shelf in self._drive.shelves) // 8
-        return min(_BATCH_BYTES, share, self._drive.room // 24)
+        # Several drives end a burst more evenly with smaller batches.
+        return min(_BATCH_BYTES // min(2, len(self._drives.all)), share, self._drive.room // 24)
 
     @property
     def is_idle(self) -> bool:
