@@ -62,7 +62,7 @@ def test_deepseek_v3_is_stored_by_one_rank_and_loaded_by_both(tmp_path, launcher
     assert all(page for rank in computed for layer in rank.values() for page in layer)
 
 
-def test_each_replica_has_a_cache_of_its_own(tmp_path, launchers):
+def test_replicas_hit_each_others_prefixes(tmp_path, launchers):
     deployment = Deployment(tmp_path, make_model("qwen3"), "--data-parallel-size", 2, "--api-server-count", 1)
     prompts, own_hits = [PROMPT, random_prompt(1)], []
     with deployment.serve(launchers[0]) as server:
@@ -71,8 +71,8 @@ def test_each_replica_has_a_cache_of_its_own(tmp_path, launchers):
             own_hits.append(server.answer(prompt, replica=replica))
             deployment.flush(replica)
     with deployment.serve(launchers[1]) as server:
-        for replica, prompt in enumerate(prompts):
-            assert server.answer(prompts[1 - replica], replica=replica).cached_tokens == 0
-            assert server.answer(prompt, replica=replica) == own_hits[replica]
-            assert deployment.tier("disk", replica)["hit_tokens"] == own_hits[replica].cached_tokens == HIT
+        assert deployment.tier("host")["capacity_bytes"] == 2 * 32 * 2**20
+        for replica in (0, 1):
+            assert server.answer(prompts[1 - replica], replica=replica) == own_hits[1 - replica]
             server.wait_for_metric("tierkv_disk_hit_tokens_total", HIT, f'engine="{replica}"')
+        assert deployment.tier("disk")["hit_tokens"] == 2 * HIT
