@@ -44,6 +44,7 @@ class Options:
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
             raise ConfigError(f"fingerprint must be text that changes with the weights, not {fingerprint!r}.")
         in_daemon = take_daemon(given)
+        given |= {} if is_url(given.get("path")) or "admission" in given else {"admission": "learned"}
         settings = read_settings(given, also=(*_SGLANG_KEYS, "fingerprint", "daemon"))
         if not (settings.has_disk or settings.remote):
             raise ConfigError(

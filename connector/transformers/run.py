@@ -12,7 +12,7 @@ from tierkv.connector.transformers.probe import Engine
 from tierkv.connector.transformers.request import Request
 from tierkv.connector.transformers.stores import Store
 from tierkv.connector.transformers.workspace import append_in_place
-from tierkv.results import TIER_NAMES, Hit, Priority
+from tierkv.results import TIER_NAMES, Hit
 from tierkv.sizes import MIB
 
 _BUFFER_BYTES = 256 * MIB  # The most of new KV to gather for one `put`, and of snapshots to keep waiting for one.
@@ -69,11 +69,11 @@ class Run:
         request: Request,
         scope: dict[str, Any],
         scope_now: Callable[[], dict[str, Any]],
-        priority: Priority,
+        hints: dict[str, Any],
         min_tokens: int,
     ) -> None:
         self._engine, self._map, self._store, self._request = engine, engine.map, store, request
-        self._scope, self._scope_now, self._priority = scope, scope_now, priority
+        self._scope, self._scope_now, self._hints = scope, scope_now, hints
         self._step, self._min_tokens = store.layout.block_tokens, min_tokens
         self.rows = [Row(prompt, request.columns - len(prompt)) for prompt in request.prompts]
         self._generated: list[Snapshots] = [{} for _ in range(len(self.rows) * request.copies)]
@@ -236,7 +236,7 @@ class Run:
                 else:
                     kv.append(source.full(bundle, first, last))
             prompt_end = len(row.prompt) - 1
-            store.put(tokens[:last], kv, start=first, priority=self._priority, prompt_tokens=prompt_end, **self._scope)
+            store.put(tokens[:last], kv, start=first, prompt_tokens=prompt_end, **self._hints, **self._scope)
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,12 @@ class _Loading:
     announced: bool = False  # The workers know that it has no more tasks.
 
 
+def _ending(request: Any) -> str:
+    """An answer that stops by itself shows in its last tokens whether it calls a tool or ends the turn."""
+    reason = str(request.get_finished_reason())
+    return digest(reason, *request.output_token_ids[-2:]).hex()[:16] if reason == "stop" else reason
+
+
 class SchedulerSide:
     def __init__(self, config: Any, cache_config: Any, manager: Any, options: Options, hellos: list[Hello]) -> None:
         self._groups, self._manager, self._identity = page_groups(config, cache_config), manager, Identity()
@@ -108,7 +114,8 @@ class SchedulerSide:
         """A block's key must cover the tokens after it that a drafter reads. So keys are made from that far on."""
         ahead, prompt = self._lookahead, request.prompt_token_ids
         tracked.scope = self._identity.scope(request, adapter, ahead)
-        ours = self.cache.open(prompt[ahead:] if ahead else prompt, priority=tracked.wishes.priority, **tracked.scope)
+        priority, to_pin = tracked.wishes.priority, bool(tracked.wishes.pin or tracked.leases.retain)
+        ours = self.cache.open(prompt[ahead:] if ahead else prompt, priority=priority, to_pin=to_pin, **tracked.scope)
         tracked.request, ours.tag, ours._left_over = ours, request, 0 if ahead else 1
 
     def _catch_up(self, ours: Request, theirs: Any) -> None:
@@ -249,7 +256,7 @@ class SchedulerSide:
         if not (tracked := self._tracked.pop(request.request_id, None)):
             return None
         if tracked.request:
-            self.cache.finish(tracked.request)
+            self.cache.finish(tracked.request, _ending(request))
             for lease, seconds in tracked.leases.retain.items():
                 self._pinner.retain(tracked.request.tokens[: tracked.request._settled], tracked.scope, lease, seconds)
         if not tracked.wishes.asked:

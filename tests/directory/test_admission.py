@@ -11,7 +11,6 @@ from tests.support.audit import audit_directory, audit_idle, let_moves_end
 from tests.support.kv import BLOCK, LAYOUT
 from tests.support.traffic import Traffic, hits, open_directory, put
 from tierkv import ConfigError, InputError, PinError, Reason
-from tierkv.directory import matching
 from tierkv.directory.endings import Endings
 from tierkv.directory.storing import Offer
 from tierkv.planner.model import Model
@@ -96,13 +95,6 @@ def test_the_last_tier_declines_but_never_a_pin(sizes):
     else:
         assert learned.hits[-1].sum() < every.hits[-1].sum()
     assert (pinned.hits[-1].sum(), pinned.refused_pins) == (8 * 512, 0)
-
-
-def test_with_a_shared_tier_below_memory_takes_everything():
-    directory = open_directory("adaptive", "learned", host=20, feeds_remote=True)
-    for request in LOOP:
-        put(directory, request)
-        assert matching.match(request.prefix(), directory.index.stored) == 8 * 512
 
 
 def test_a_store_says_what_it_declined_and_a_put_can_insist(cpu):

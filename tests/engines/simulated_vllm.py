@@ -100,10 +100,12 @@ class Engine:
         self.aggregator = KVOutputAggregator.from_connector(self.connector, len(self.ranks))
         self.hashes, self.requests, self.answers, self.in_flight = {}, {}, {}, deque()
 
-    def add(self, tokens, generate=2, params=None, kv_seed="", **options):
+    def add(self, tokens, generate=2, params=None, kv_seed="", stop_at=None, **options):
         """`kv_seed` stands for all that changes the KV besides the tokens."""
         name = f"request-{len(self.requests)}"
-        sampling = SamplingParams(max_tokens=generate, extra_args=params and {"kv_transfer_params": params})
+        sampling = SamplingParams(
+            max_tokens=generate, stop_token_ids=stop_at, extra_args=params and {"kv_transfer_params": params}
+        )
         hasher = get_request_block_hasher(self.hash_tokens, sha256, *[] if OLD else [self.lookahead or 0])
         request = Request(name, list(tokens), sampling, None, block_hasher=hasher, **options)
         state, hashes = zlib.crc32(kv_seed.encode()), []

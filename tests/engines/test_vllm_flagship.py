@@ -295,3 +295,25 @@ def test_neither_a_sleep_nor_a_reset_deletes_what_other_engines_share(start, tmp
         assert loaded(other) == 192
         other.close()
         start.stop()
+
+
+def test_by_default_a_full_cache_declines_says_so_and_still_takes_a_pin(start):
+    engine, loop = start({"host": 15 * 32 * 64, "disk": 0}), [[number] * 200 for number in range(5, 17)]
+    for tokens in loop * 10:
+        engine.ask(tokens)
+    declined = [tokens for tokens in loop if engine.store.explain(tokens).reason == "declined"]
+    assert "declined" in str(engine.ask(declined[0], {"explain": True}))
+    engine.ask(declined[-1], {"pin": {"tokens": 192}})
+    wait_for(engine.store.pins)
+    assert [pin.tokens for pin in engine.store.pins()] == [192]
+
+
+def test_the_cache_hears_how_each_answer_ended(start, monkeypatch):
+    engine, endings = start(), []
+    finish = (cache := engine.connector._side.cache).finish
+    monkeypatch.setattr(cache, "finish", lambda request, ending=None: endings.append(ending) or finish(request, ending))
+    for tokens, stops in (PROMPT, False), (PROMPT, True), (PROMPT, True), (PROMPT[1:], True):
+        engine.add(tokens, stop_at=list(range(1005)) * stops)
+        engine.drain()
+    assert endings[0] == "length"
+    assert endings[0] != endings[1] == endings[2] != endings[3]

@@ -121,11 +121,9 @@ class Traffic:
             yield from itertools.islice(kind(), length)
 
 
-def open_directory(eviction, admission="all", feeds_remote=False, **blocks):
+def open_directory(eviction, admission="all", **blocks):
     """A block takes one byte, and the clock stands still."""
-    return Directory(
-        Capacities(1, **blocks), Policy(eviction=eviction, admission=admission, feeds_remote=feeds_remote), HandClock()
-    )
+    return Directory(Capacities(1, **blocks), Policy(eviction=eviction, admission=admission), HandClock())
 
 
 def spill(directory):

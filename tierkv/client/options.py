@@ -10,7 +10,7 @@ from tierkv.errors import ConfigError
 from tierkv.settings import Settings, is_socket, is_url
 
 _OF_ANY_CLIENT = ("path", "timeout")
-_OF_EACH_ENGINE = ("retention", "keep_unretained")  # In a daemon. They go with each offer.
+_OF_EACH_ENGINE = ("retention", "keep_unretained", "admission")  # In a daemon. They go with each offer.
 
 
 def read_settings(given: Mapping[str, Any], local: Collection[str] = (), also: Collection[str] = ()) -> Settings:

@@ -1,6 +1,7 @@
 """One put: leased room for an offer's blocks, a batch at a time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,8 @@ class Put:
     def __init__(self, core: "Core", offer: Offer, on_host: bool = False, lent: bool = False) -> None:
         """`on_host` passes over the GPU tier. `lent` says that another process fills the batches."""
         self._lent = lent
+        if core.remote and not core.disk:  # What lies below gets only the blocks that memory has taken.
+            offer = replace(offer, admission="all")
         self._core, self._placement, self._on_host = core, core.directory.placement, on_host
         with core.lock:
             self.progress = core.directory.begin_store(offer)

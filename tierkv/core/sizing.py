@@ -57,6 +57,5 @@ def empty_directory(
         settings.max_idle,
         settings.eviction,
         settings.admission,
-        feeds_remote=settings.remote is not None,
     )
     return SharedDirectory(sizes, policy, clock, quotas)

@@ -31,6 +31,7 @@ class _Request:
     prefix: Prefix
     search: Search | None = None
     pushed: int = 0  # The tokens that have been queued for the shared tier.
+    declined_at: int | None = None  # The tokens that were taken, if the rest was not worth its room.
 
     def found(self) -> Any:
         """What the shared tier has said that it has, if it has answered."""
@@ -156,6 +157,8 @@ class Session:
     def save(self, request: int, computed: RunLists, hints: dict[str, Any]) -> tuple[int, list[Lent]]:
         """The tokens up to the first block that found no room, and the batches to fill."""
         own, batches = self._requests[request], []
+        if own.declined_at is not None:  # To the policy, a second offer would look like a request that came back.
+            return own.declined_at, []
         offer = Offer(own.prefix, list(map(Runs, computed)), **hints, retention=self._retention)
         put = Put(self._core, offer, lent=self._is_remote)
         try:
@@ -165,6 +168,7 @@ class Session:
         finally:
             settled = put.close()
             self._core.count(stored_blocks=put.progress.stored)
+        own.declined_at = settled if put.progress.declined else None
         return settled, batches
 
     def _pad(self, prefix: Prefix, batch: list[Placed]) -> int:
@@ -188,11 +192,12 @@ class Session:
             own.pushed = max(own.pushed, *ends)
 
     def finish(self, request: int, prompt_tokens: int, computed: int, settled: int, hints: dict[str, Any]) -> None:
-        prefix = self._requests[request].prefix
+        prefix, was_declined = self._requests[request].prefix, self._requests[request].declined_at is not None
         if self._core.recorder and computed:
-            self._core.recorder.record_put(prefix, hints["low"], prompt_tokens)
-        self._core.count(dropped_blocks=max(0, computed - settled) // prefix.step)
-        if settled:  # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
+            self._core.recorder.record_put(prefix, hints["low"], prompt_tokens, hints.get("ending"))
+        self._core.count(dropped_blocks=0 if was_declined else max(0, computed - settled) // prefix.step)
+        # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
+        if settled or was_declined:
             offer = Offer(prefix, [()] * len(prefix.chains), **hints, stage=Stage.FINISH, retention=self._retention)
             Put(self._core, offer).close()
             if not self._requests[request].pushed:  # It had nothing new, so it has not yet asked the shared tier.

@@ -30,7 +30,6 @@ class Policy:
     max_idle: float | None = None
     eviction: str = "lru"  # Or "adaptive".
     admission: str = "all"  # Or "learned". It is for the offers that do not say.
-    feeds_remote: bool = False  # Without a disk, the shared tier gets only what memory has taken.
 
 
 class Directory:
@@ -56,9 +55,7 @@ class Directory:
 
     def begin_store(self, offer: Offer) -> Storing:
         policy = self.policy
-        optional = (offer.admission or policy.admission) == "learned" and bool(
-            self.tiers.disk or not policy.feeds_remote
-        )
+        optional = (offer.admission or policy.admission) == "learned"
         return Storing(self.placement, offer, offer.retention or policy.retention, optional)
 
     def begin_load(self, prefix: Prefix, tokens: int, deliver: bool = True, have: int = 0) -> Loading:

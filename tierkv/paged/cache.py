@@ -62,6 +62,7 @@ class PagedCache:
         once, share, in_daemon = (settings.pop(name, None) for name in ("_once", "_share", "_daemon"))
         rank_bytes = max(1, parse_size(step_bytes, "step_bytes"))
         parsed = read_settings(given := {"path": path, **settings}, FRONT_SETTINGS)
+        self._admission = settings.get("admission") or "learned"
         machines, blocks = ranks_by_machine(shards, parsed), partial(Blocks, model, groups, shards, block_tokens)
         doors = [None if (first := shards[ranks[0]]).machine == this_machine() else first._door for ranks in machines]
         with contextlib.ExitStack() as undo:
@@ -94,9 +95,11 @@ class PagedCache:
         adapter: str = "",
         media: Media | None = None,
         priority: Priority | str = Priority.NORMAL,
+        to_pin: bool = False,
     ) -> Request:
+        """A request that is `to_pin` is never declined."""
         request = Request(self._keys[0], tokens, (tenant, adapter, media), parse_priority(priority) is Priority.LOW)
-        request._number = next(self._numbers)
+        request._number, request._admission = next(self._numbers), "all" if to_pin else self._admission
         weakref.finalize(request, self._forgotten.append, request._number).atexit = False
         for keys in self._keys[1:]:
             request._stand_with(keys)
@@ -188,11 +191,14 @@ class PagedCache:
         if any((g.token_axis is None) != isinstance(t, dict) for g, t in zip(groups, tables, strict=True)):
             raise InputError("A page table must be a list or, for a recurrent group, a dict of the pages with a state.")
 
-    def finish(self, request: Request) -> None:
-        """The request has ended or was aborted. A load in progress stops, and is still reported by `loaded`."""
+    def finish(self, request: Request, ending: str | None = None) -> None:
+        """The request has ended or was aborted. A load in progress stops, and is still reported by `loaded`.
+
+        `ending` is any name for how its answer ended, from which the policy learns.
+        """
         self._loads.stop(request)
         for site in self._sites:
-            site.finish(request)
+            site.finish(request, ending)
         request._computed = request._settled
 
     def plan(self) -> Plan:

@@ -1,6 +1,7 @@
 """A request's tokens and keys, from its arrival to its end."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class Request:
         self._prompt_tokens = len(self.tokens)
         self._left_over = 1  # The tokens at the end that a hit leaves to the engine, which needs the last one's logits.
         self._points: set[int] = set()  # Where its windows and states are retained, besides the store's own choice.
+        self._admission = "all"
         self._computed = 0  # The tokens that have been offered, in whole blocks.
         self._limit: int | None = None  # Of a lookup on which the machines have not yet agreed.
         self._hit: tuple[tuple[int, int], Hit] | None = None  # From `ready`, with the tokens that it had and wanted.
@@ -62,6 +64,12 @@ class Request:
     def _prompt_hit(self) -> int:
         """The tokens that the same prompt could hit again."""
         return self._prompt_tokens - self._left_over
+
+    @property
+    def _hints(self) -> dict[str, Any]:
+        """What each of its offers says of it."""
+        points = sorted(self._points)
+        return {"low": self._low, "prompt_tokens": self._prompt_hit, "points": points, "admission": self._admission}
 
     @property
     def _settled(self) -> int:

@@ -107,9 +107,8 @@ class Site:
             if number < len(tables):
                 pages.append(self.blocks.whole(tables[number], number, blocks))
             runs.append(as_ranges(pages[number] if number < len(tables) else blocks))
-        hints = {"low": request._low, "prompt_tokens": request._prompt_hit, "points": sorted(request._points)}
         then = partial(self._start_saving, request, pages, computed, self._steps)
-        self._last_save = self.ask(then, "save", request._number, runs, hints | {"settled": settled})
+        self._last_save = self.ask(then, "save", request._number, runs, request._hints | {"settled": settled})
 
     def _start_saving(
         self, request: Request, pages: list[Any], computed: int, step: int, answer: tuple[int, list[Lent]]
@@ -130,12 +129,11 @@ class Site:
         elif self.on_saved:
             self.on_saved(request, rows)
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: Request, ending: str | None) -> None:
         if self._last_save:
             self.hear()
         own = self.share(request)
-        hints = {"low": request._low, "prompt_tokens": request._prompt_hit, "points": sorted(request._points)}
-        hints["output_tokens"] = len(request.tokens) - request._prompt_tokens
+        hints = request._hints | {"output_tokens": len(request.tokens) - request._prompt_tokens, "ending": ending}
         self.line.tell("finish", request._number, request._prompt_tokens, request._computed, own.settled, hints)
         self.line.wait()
 

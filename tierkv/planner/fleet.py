@@ -99,10 +99,9 @@ class Routed:
         """Through each machine's directory, behind its engines' own caches. `hits` counts what those have too."""
         trace, sizes = self.trace, Sizes(0, *(int(size * self.scale) for size in sizes[1:]))
         hits = np.zeros((len(trace.tips), len(TIER_NAMES)), np.uint32)
+        setup = replace(self.setup, admission="all") if feeds_remote and not sizes.disk else self.setup
         if sizes.disk or sizes.host >= self.setup.pages(trace.block_tokens).page_bytes:
-            drivers = [
-                Driver(trace, replace(self.setup, feeds_remote=feeds_remote), sizes) for _ in range(self.machines)
-            ]
+            drivers = [Driver(trace, setup, sizes) for _ in range(self.machines)]
         else:
             return Outcome(hits[self._is_request], 0, len(trace.pins))
         for row in shown(range(len(trace.tips)), "Replaying the fleet"):

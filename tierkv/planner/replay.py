@@ -63,7 +63,6 @@ class Setup:
     state_tokens: int | None = None
     retention: int | None = None
     admission: str = "all"
-    feeds_remote: bool = False
 
     def groups(self, block_tokens: int) -> list[tuple[Group, int]]:
         """Each group's reach and block, with the bytes of that block. The first is full attention, or the spine."""
@@ -190,7 +189,6 @@ class Driver:
             retention=Retention(setup.retention, keep_rest=False),
             max_idle=setup.max_idle,
             admission=setup.admission,
-            feeds_remote=setup.feeds_remote,
             eviction="lru" if is_optimal else setup.policy,
         )
         capacities = Capacities(pages.page_bytes, sizes.gpu, sizes.host, transit, sizes.disk)
