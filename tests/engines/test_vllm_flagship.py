@@ -312,8 +312,10 @@ def test_the_cache_hears_how_each_answer_ended(start, monkeypatch):
     engine, endings = start(), []
     finish = (cache := engine.connector._side.cache).finish
     monkeypatch.setattr(cache, "finish", lambda request, ending=None: endings.append(ending) or finish(request, ending))
-    for tokens, stops in (PROMPT, False), (PROMPT, True), (PROMPT, True), (PROMPT[1:], True):
-        engine.add(tokens, stop_at=list(range(1005)) * stops)
+    unstopped = [engine.add(tokens) for tokens in (PROMPT, PROMPT[1:])]
+    engine.drain()
+    for tokens in PROMPT, PROMPT, PROMPT[1:]:
+        engine.add(tokens, stop_at=[request.output_token_ids[0] for request in unstopped])
         engine.drain()
-    assert endings[0] == "length"
+    assert endings.pop(0) == endings[0] == "length"
     assert endings[0] != endings[1] == endings[2] != endings[3]
