@@ -25,7 +25,7 @@ test-slow: $(VENV)/.test
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierkv-engines
 ENGINE = PYTHONPATH=$(CURDIR) VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 PATH=$(ENGINES)/$(1)/bin:$$PATH $(ENGINES)/$(1)/bin/python
 
-SCHEDULER_TESTS = $(addprefix tests/engines/test_vllm_,scheduler.py keys.py flagship.py) tests/engines/test_extras.py
+SCHEDULER_TESTS = $(addprefix tests/engines/test_vllm_,scheduler.py keys.py flagship.py watching.py) tests/engines/test_extras.py
 
 test-engines: export TIERKV_TEST_PYTHON := $(abspath $(BIN))/python
 test-engines: export OMP_WAIT_POLICY := passive

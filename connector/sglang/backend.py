@@ -8,6 +8,7 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolTransferResult
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
+from tierkv.connector.announcement import announce
 from tierkv.connector.sglang.hits import leading, restorable
 from tierkv.connector.sglang.identity import engine_identity, rank_folder
 from tierkv.connector.sglang.options import Options
@@ -16,6 +17,7 @@ from tierkv.connector.sglang.pools import Pool
 from tierkv.connector.sglang.refusals import check_engine
 from tierkv.connector.sglang.weight_updates import watch_weights, weights_changed
 from tierkv.daemon.member import subfolders
+from tierkv.daemon.store import DaemonStore
 from tierkv.results import Stats
 from tierkv.settings import is_url
 
@@ -39,6 +41,7 @@ class TierKVStorage(HiCacheStorage):
         self._pools: dict[str, Pool] = {}
         self._pages: Pages | None = None
         self._warned: set[str] = set()
+        self._has_announced = False
         # The controller looks here, once the back end is built, to choose the calls that work in its pool.
         config.extra_config.setdefault("interface_v1", 1)
 
@@ -58,6 +61,11 @@ class TierKVStorage(HiCacheStorage):
         self.close()
         pools = {name: self._pools[name] for name in sorted(self._pools, key=lambda name: (name != _KV, name))}
         self._pages = Pages(pools, self._identity, self._options, self._share)
+        if not self._has_announced:
+            self._has_announced, store = True, self._pages.store
+            announce(
+                "load and store", store.layout, self._options.settings, isinstance(store, DaemonStore), store.stats
+            )
 
     def _warn_once(self, topic: str, message: str, trace: bool = False) -> None:
         if topic not in self._warned:

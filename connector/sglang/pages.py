@@ -66,7 +66,7 @@ class Pages:
 def _open(layout: Layout, options: Options, share: str) -> NamedStore | RemotePages | DaemonStore:
     path, timeout = options.settings.path, options.settings.timeout
     if is_socket(path):
-        return DaemonStore(partial(Channel.open, socket_path(str(path))), layout, timeout).greeted()
+        return DaemonStore(partial(Channel.open, socket_path(str(path))), layout, timeout, f"SGLang {share}").greeted()
     if is_url(path):
         store = RemotePages(open_transport(options.given), layout)
         with contextlib.suppress(ServiceError):  # An engine may start before its service.
@@ -83,6 +83,8 @@ def _open(layout: Layout, options: Options, share: str) -> NamedStore | RemotePa
 
 def _join(layout: Layout, settings: Settings, share: str) -> DaemonStore:
     member = Member(share, settings, layout)
-    store = DaemonStore(partial(Channel.open, member.path), layout, settings.timeout, records=bool(settings.trace))
+    store = DaemonStore(
+        partial(Channel.open, member.path), layout, settings.timeout, f"SGLang {share}", records=bool(settings.trace)
+    )
     store.on_close = member.leave
     return store

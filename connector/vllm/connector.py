@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,19 +17,20 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from tierkv.connector.vllm import callers, metrics
 from tierkv.connector.vllm.config import check_engine, read_options
 from tierkv.connector.vllm.groups import page_groups
+from tierkv.connector.vllm.log import log_through_vllm
 from tierkv.connector.vllm.messages import Hello, Orders, Receipt
 from tierkv.connector.vllm.scheduler import SchedulerSide
 from tierkv.connector.vllm.worker import WorkerSide
 from tierkv.errors import ConfigError
 
 _log = logging.getLogger("tierkv")
-_STATS_SECONDS = 1
 _SOURCES = {"remote": "external_unspecified"}
 
 
 class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        log_through_vllm()
         check_engine(vllm_config)
         self._options = read_options(vllm_config)
         page_groups(vllm_config, kv_cache_config)  # Refuses an unknown kind of layer before anything is built.
@@ -44,7 +44,6 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
             )
         self._side: SchedulerSide | None = None
         self._worker: WorkerSide | None = None
-        self._stats_due = 0.0
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -159,11 +158,7 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.reset(callers.is_pausing())
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
-        """Once a second under load, and at each step that may be the last."""
-        if self._side is None or (self._side.has_requests and time.monotonic() < self._stats_due):
-            return None
-        self._stats_due = time.monotonic() + _STATS_SECONDS
-        return metrics.Stats(data=metrics.snapshot(self._side.cache._watch))
+        return self._side.reporter.report(is_idle=not self._side.has_requests) if self._side else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> metrics.Stats:

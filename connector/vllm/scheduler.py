@@ -9,14 +9,17 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import get_block_hash, resolve_kv_cache_block_sizes
 
 from tierkv.clock import Deadline
+from tierkv.connector.announcement import announce
 from tierkv.connector.vllm.config import Options, describe_model, hashes_look_ahead, lookahead
 from tierkv.connector.vllm.events import Events
 from tierkv.connector.vllm.groups import page_groups, recomputes_partly, warn_of_partial_pages
 from tierkv.connector.vllm.identity import Identity, tenant_of
 from tierkv.connector.vllm.messages import Hello, Orders, Receipt
+from tierkv.connector.vllm.metrics import Reporter
 from tierkv.connector.vllm.pinner import Pinner
 from tierkv.connector.vllm.tables import page_tables
 from tierkv.connector.vllm.wishes import Leases, Wishes, answer, read_hints, read_wishes
+from tierkv.daemon.store import DaemonStore
 from tierkv.errors import Error
 from tierkv.keys import digest
 from tierkv.paged import PagedCache, Request
@@ -73,7 +76,13 @@ class SchedulerSide:
         settings, shards = options.settings, [hello.shard for hello in hellos]
         if "retention" not in settings:  # Then it keeps the windows and states that vLLM's own cache does.
             settings = {"retention": cache_config.prefix_cache_retention_interval, "keep_unretained": False} | settings
-        self.cache = PagedCache(fingerprint, [*self._groups.values()], shards, **settings)
+        name = f"vLLM {model.served_model_name}, {settings['_share']}"
+        self.cache = PagedCache(fingerprint, [*self._groups.values()], shards, **settings, _name=name)
+        self.reporter, store = Reporter(self.cache._watch), self.cache.store
+        verbs = " and ".join(
+            verb for verb, does in (("load", self.loads_blocks), ("store", self._stores_blocks)) if does
+        )
+        announce(verbs, store.layout, self.cache._settings, isinstance(store, DaemonStore), store.stats)
         self._pinner = Pinner(self.cache._everywhere)
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self._hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)[1]
@@ -198,6 +207,7 @@ class SchedulerSide:
 
     def report(self, receipt: Receipt) -> None:
         self.cache.report(receipt.report)
+        self.reporter.note_work()
         self._identity.hear(receipt.weights, self._ranks)
         self._end_loads()  # Now, since vLLM looks at the request again before the next orders.
 
@@ -255,6 +265,7 @@ class SchedulerSide:
         """Returns what the response is to say of the cache."""
         if not (tracked := self._tracked.pop(request.request_id, None)):
             return None
+        self.reporter.note_work()
         if tracked.request:
             self.cache.finish(tracked.request, _ending(request))
             for lease, seconds in tracked.leases.retain.items():
@@ -266,7 +277,8 @@ class SchedulerSide:
     @property
     def busy(self) -> bool:
         """The first step, even an empty one, lets the workers map and page-lock the host memory before any traffic."""
-        return self.cache.busy or self.cache._watch.busy or bool(self._endings) or not self._greeted
+        is_telling = self.cache._watch.busy or self.reporter.busy
+        return self.cache.busy or is_telling or bool(self._endings) or not self._greeted
 
     @property
     def has_requests(self) -> bool:

@@ -4,13 +4,14 @@ const REASONS = {
   never_stored: "Never stored",
   diverges: "Differs from a stored prefix",
   evicted: "Evicted",
+  declined: "Declined",
   deleted: "Deleted",
   idle: "Removed for being idle",
   damaged: "Damaged",
   missing_window: "Sliding window missing",
   missing_state: "Recurrent state missing",
 };
-const FAULTS = ["dropped_blocks", "damaged_blocks", "damaged_files", "disk_errors", "device_errors", "remote_errors", "timeouts"];
+const FAULTS = ["dropped_blocks", "damaged_blocks", "damaged_files", "disk_errors", "device_errors", "remote_errors", "remote_dropped_blocks", "timeouts"];
 const POINTS = 60;
 
 const count = (n) => n.toLocaleString("en");
@@ -29,6 +30,18 @@ function duration(seconds) {
   return `${count(Math.floor(s / 86400))} d ${Math.floor((s % 86400) / 3600)} h`;
 }
 
+const brief = (seconds) => (seconds < 1 ? `${+(1000 * seconds).toPrecision(3)} ms` : `${+seconds.toPrecision(3)} s`);
+
+// A histogram has the count up to each bound, the count past the last, and then the sum.
+function timing(histogram, bounds) {
+  const counts = histogram.slice(0, -1);
+  const total = counts.reduce((sum, n) => sum + n, 0);
+  if (!total) return null;
+  let seen = 0;
+  const bound = bounds[counts.findIndex((n) => (seen += n) >= 0.99 * total)];
+  return [count(total), brief(histogram.at(-1) / total), bound ? brief(bound) : `over ${brief(bounds.at(-1))}`];
+}
+
 function element(tag, children = [], properties = {}) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -38,7 +51,7 @@ function element(tag, children = [], properties = {}) {
 const bar = (value, max) => element("progress", [], { value, max: max || 1, title: percent(value, max) });
 
 function table(id, header, rows, empty) {
-  const row = (tag, cells) => element("tr", cells.map((cell) => element(tag, [cell])));
+  const row = (tag, cells) => element("tr", cells.map((cell) => element(tag, [cell], { title: cell.length > 24 ? cell : "" })));
   const none = element("tr", [element("td", [empty], { className: "empty" })]);
   $(id).replaceChildren(...(rows.length ? [row("th", header), ...rows.map((cells) => row("td", cells))] : [none]));
 }
@@ -75,15 +88,42 @@ function chart(history) {
   }
 }
 
-function show({ stats, pins, reasons, history, time }) {
+function showDrives(drives) {
+  $("disks").hidden = !drives.length;
+  table("drives", ["Folder", "Health", "Full", "Used", "Cap", "Written", "Errors"], drives.map((d) => [
+    d.path,
+    element("span", [d.health], { className: d.health === "ok" ? "" : "bad" }),
+    bar(d.used_bytes, d.cap_bytes),
+    ...[d.used_bytes, d.cap_bytes, d.written_bytes].map(size),
+    count(d.errors),
+  ]), "");
+}
+
+function showEngines(engines, time) {
+  table("engines", ["Engine", "Host", "Process", "Model", "Connected", "Tokens asked for", "Loaded"], engines.map((e) => [
+    e.name, e.host, String(e.pid), e.model, duration(time - e.since), count(e.requested_tokens), count(e.hit_tokens),
+  ]), "None is connected.");
+}
+
+function showTimings({ bounds, loads, stores }) {
+  const rows = [["Load from", loads], ["Store to", stores]].flatMap(([what, tiers]) =>
+    Object.entries(tiers).map(([tier, histogram]) => [`${what} ${tier}`, ...(timing(histogram, bounds) ?? [])]));
+  table("timings", ["Move", "Count", "Mean", "99% within"], rows.filter((row) => row.length > 1), "Nothing has moved yet.");
+}
+
+function show({ stats, pins, engines, reasons, timings, history, time }) {
   chart(history);
+  showDrives(stats.drives);
+  showEngines(engines, time);
+  showTimings(timings);
   const tiers = Object.entries(stats.tiers).filter(([name, t]) => t.capacity_bytes || name === "remote");
-  table("tiers", ["Tier", "Full", "Used", "Of", "Pinned", "Hit tokens"], tiers.map(([name, t]) => [
+  table("tiers", ["Tier", "Full", "Used", "Of", "Pinned", "Hit tokens", "Evicted"], tiers.map(([name, t]) => [
     name,
     ...(t.capacity_bytes
       ? [bar(t.used_bytes, t.capacity_bytes), ...[t.used_bytes, t.capacity_bytes, t.pinned_bytes].map(size)]
       : ["", "", "", ""]),
     count(t.hit_tokens),
+    t.capacity_bytes ? count(t.evicted_blocks) : "",
   ]));
   const misses = Object.entries(reasons).sort((a, b) => b[1] - a[1]);
   const total = misses.reduce((sum, [, n]) => sum + n, 0);
@@ -98,7 +138,7 @@ function show({ stats, pins, reasons, history, time }) {
     pin.expires_at ? duration(Date.parse(pin.expires_at) / 1000 - time) : "until released",
   ]), "Nothing is pinned.");
   const faults = FAULTS.filter((name) => stats[name]);
-  table("faults", ["Kind", "Count"], faults.map((name) => [name.replace("_", " "), count(stats[name])]), "None since the start.");
+  table("faults", ["Kind", "Count"], faults.map((name) => [name.replaceAll("_", " "), count(stats[name])]), "None since the start.");
   const tenants = Object.entries(stats.tenants);
   $("quotas").hidden = !tenants.length;
   table("tenants", ["Tenant", "Full", "Used", "Quota", "Pins"], tenants.map(([name, t]) => [

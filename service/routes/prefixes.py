@@ -48,11 +48,9 @@ async def lookup(request: Request) -> Response:
     guest, tokens, scope, blocks = await read_prefix(request, body, question)
     asks_below = bool(hub.core.remote) and not question.probe
     if blocks <= _QUICK_BLOCKS and question.hashed <= _QUICK_TOKENS and not asks_below:
-        hit, reason = guest.raw.look(tokens, asks_below, **scope)
+        hit = guest.raw.look(tokens, question.probe, **scope)
     else:
-        hit, reason = await hub.run(guest.raw.look, tokens, asks_below, **scope)
-    if not question.probe:
-        request.app.state.meter.note_lookup(len(tokens), hit, reason)
+        hit = await hub.run(guest.raw.look, tokens, question.probe, **scope)
     return JSONResponse(vars(hit))
 
 
@@ -66,8 +64,9 @@ async def load(request: Request) -> Response:
     question = await body.question(questions.Load)
     guest, tokens, scope, _ = await read_prefix(request, body, question)
     prefix = await hub.run(guest.raw.prefix, tokens, **scope)
-    hit, reason = await hub.run(guest.raw.claim, prefix, question.limit, question.have)
-    request.app.state.meter.note_load(caller_of(request), max(0, len(tokens) - question.have), hit, reason)
+    hit = await hub.run(guest.raw.claim, prefix, question.limit, question.have)
+    request.app.state.meter.note_load(caller_of(request), max(0, len(tokens) - question.have), hit)
+    request.state.loaded_from = hit.by_tier
     slots = wire.hit_slots(guest.store.layout.groups, hit.tokens, question.have)
 
     def read(chunk: list[Slot], nbytes: int) -> Awaitable[Bytes]:

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from tierkv.client.wire import ROOT, pin_to_json
+from tierkv.core.activity import BOUNDS
 from tierkv.core.feed import Feed
 from tierkv.service.meter import Meter
 from tierkv.service.routes.asking import caller_of, hub_of
@@ -56,10 +57,14 @@ async def overview(request: Request) -> Response:
     hub, meter = hub_of(request), request.app.state.meter
 
     def gather() -> dict[str, Any]:
-        return {"stats": meter.stats(caller), "pins": list(map(pin_to_json, hub.core.pins.soonest(_SHOWN_PINS)))}
+        pins = list(map(pin_to_json, hub.core.pins.soonest(_SHOWN_PINS)))
+        return {"stats": meter.stats(caller), "pins": pins, "engines": hub.cache.clients.listed()}
 
-    counts = {"time": time.time(), "history": [*meter.history, meter.sample()], "reasons": dict(meter.reasons)}
-    return JSONResponse(await hub.run(gather) | counts)
+    gathered, activity = await hub.run(gather), hub.core.activity.figures()
+    reasons = {reason: count for reason, count in activity["misses"].items() if count}
+    timings = {"bounds": BOUNDS, "loads": activity["load_seconds"], "stores": activity["store_seconds"]}
+    counts = {"time": time.time(), "history": [*meter.history, meter.sample()], "reasons": reasons, "timings": timings}
+    return JSONResponse(gathered | counts)
 
 
 @router.get(f"{ROOT}/events", response_class=Response, responses={200: {"content": {_LINES: {}}}})

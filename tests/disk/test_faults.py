@@ -202,7 +202,7 @@ def test_a_prefetch_lets_go_of_its_blocks_when_a_read_stalls(cpu, folder, monkey
 def test_the_reads_that_a_services_claims_begin_count_among_the_bounded_prefetches(folder, monkeypatch):
     with KVStore(LAYOUT, folder, host=8 * BLOCK, timeout=60) as store:
         raw, gate = RawStore(LAYOUT, store._core), Gate(monkeypatch, Batch, "read")
-        claimed = {raw.claim(raw.prefix(A), None, 0)[0].tokens for _ in range(300)}
+        claimed = {raw.claim(raw.prefix(A), None, 0).tokens for _ in range(300)}
         waiting = len(store._core.prefetches)
         gate.open()
         audit_idle(store)

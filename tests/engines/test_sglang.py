@@ -411,6 +411,13 @@ def test_the_folder_stays_under_its_cap_and_keeps_a_conversations_head(start):
     assert engine.backend.stats().tiers["disk"].blocks == older + newer == older + 85
 
 
+def test_it_says_once_what_it_will_do(start, caplog):
+    with caplog.at_level("INFO", "tierkv"):
+        start()
+    (line,) = [line for line in caplog.messages if line.startswith("tierkv will")]
+    assert line.startswith(f"tierkv will load and store KV in blocks of {PAGE} tokens, in its folder's daemon, which")
+
+
 def test_without_prefix_keys_it_warns_and_still_survives_a_restart(start, caplog):
     engine = start(extra={"hicache_storage_pass_prefix_keys": False})
     engine.compute(prompt(0, 2))

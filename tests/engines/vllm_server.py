@@ -204,7 +204,12 @@ class Server:
 
     def wait_for_metric(self, name, value, label=""):
         """Statistics may reach the front end after the answer."""
-        wait_for(lambda: self.metric(name, label) == value)
+
+        def has_it():
+            with contextlib.suppress(LookupError):
+                return self.metric(name, label) == value
+
+        wait_for(has_it)
 
     def send_signal(self, number):
         os.killpg(self._process.pid, number)

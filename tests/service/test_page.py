@@ -1,13 +1,21 @@
 """The live page and the API's page, in Chromium."""
 
+import contextlib
+import errno
+import os
+import re
 import shutil
+import socket
+from unittest.mock import Mock
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.paged.test_paged import Ranks
 from tests.support.kv import LAYOUT, load, put, sequence
-from tests.support.service import KEYS
-from tierkv import Sliding
+from tests.support.service import KEYS, serving
+from tierkv import Sliding, connect
+from tierkv.disk.shelf import Shelf
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
@@ -49,6 +57,35 @@ def test_the_page_asks_for_the_key_and_follows_the_cache(shared, page):
     expect(page.locator("#tiers")).to_contain_text("8.0 MiB")
     shared.server.should_exit = True
     expect(page.get_by_role("status")).to_contain_text("not answering")
+
+
+def test_the_page_follows_drives_and_engines(cpu, page, tmp_path, monkeypatch):
+    folders, url, name = [tmp_path / "a", tmp_path / "<b>b"], f"unix://{tmp_path}/socket", "<img src=x> replica-0"
+    with serving(socket=f"{tmp_path}/socket", path=folders, disk="64MiB", max_block="64KiB") as service:
+        page.goto(service.url)
+        expect(page.locator("#engines")).to_have_text("None is connected.")
+        for row, folder in enumerate(folders, 1):
+            expect(page.locator("#drives tr").nth(row)).to_contain_text(f"{folder}ok0 B32.0 MiB0 B0")
+
+        engine = Ranks(cpu, 1, url, _name=name, host=None, timeout=60)
+        with contextlib.closing(engine.cache), connect(url, LAYOUT, timeout=60) as store:
+            engine.save()
+            engine.load()
+            put(store, sequence("a", 3))
+            load(store, sequence("b", 1, after=sequence("a", 3)))
+            paged, plain = (page.locator("#engines tr").nth(row).locator("td") for row in (1, 2))
+            who = socket.gethostname(), str(os.getpid())
+            expect(paged).to_have_text([name, *who, re.compile("."), re.compile(" s$"), "98", "48"])
+            expect(plain).to_have_text(["connect", *who, LAYOUT.model, re.compile(" s$"), "16", "12"])
+            expect(page.locator("#timings tr", has_text="Load from host").locator("td").nth(1)).to_have_text("2")
+            expect(page.locator("#timings")).to_contain_text("Store to disk")
+
+            with monkeypatch.context() as patch:
+                patch.setattr(Shelf, "claim", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+                put(store, sequence("c", 3))
+                expect(page.locator("#drives .bad").first).to_have_text("failing")
+        engine.workers[0].close()
+        expect(page.locator("#engines")).to_have_text("None is connected.")
 
 
 def test_the_api_page_works_with_no_network(service, page):

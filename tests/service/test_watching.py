@@ -31,6 +31,9 @@ def test_metrics_count_what_happened(shared):
         ("tierkv_tenant_blocks", "acme"): 3,
         ("tierkv_misses_total", "never_stored"): 1,
         ("tierkv_misses_total", "diverges"): 1,
+        ("tierkv_misses_total", "evicted"): 0,
+        ("tierkv_load_seconds_count", "host"): 1,
+        ("tierkv_store_seconds_count", "host"): 1,
         ("tierkv_request_seconds_count", "load", "200"): 1,
     }
     assert {name: samples.get(name) for name in wanted} == wanted

@@ -10,6 +10,7 @@ from tierkv.core.load import Load
 from tierkv.directory.matching import Piece, match
 from tierkv.directory.queues import NO_BLOCK
 from tierkv.keys import Chain, Kind, Prefix, salt_tenant
+from tierkv.results import Reason
 
 _LAST_END = 2**32 - 1  # That the index can hold.
 _ROWS_A_SLICE = 4096
@@ -27,6 +28,11 @@ class Label(NamedTuple):
 class Catalog:
     def __init__(self, core: Core) -> None:
         self._core, self._directory, self._index = core, core.directory, core.directory.index
+
+    def why_absent(self, key: bytes) -> Reason:
+        with self._core.lock:
+            left = self._directory.placement.departures.get(key)
+        return left.reason if left else Reason.NEVER_STORED
 
     def has(self, keys: Iterable[bytes], or_arriving: bool = False) -> list[bool]:
         with self._core.lock:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tierkv.clock import LONGEST_SECONDS, Clock, Deadline
+from tierkv.core.activity import Activity
 from tierkv.core.device import DeviceJobs
 from tierkv.core.disk import DiskTier
 from tierkv.core.load import Load
@@ -32,7 +33,7 @@ from tierkv.layout import Group
 from tierkv.native import key_chain
 from tierkv.remote.below import Below
 from tierkv.remote.records import Records
-from tierkv.results import Explanation, Hit
+from tierkv.results import Explanation, Hit, Reason
 from tierkv.settings import Settings
 
 _log = logging.getLogger("tierkv")
@@ -79,6 +80,7 @@ class Core:
         """
         sized = replace(settings, path=next(iter(folders)), disk=None) if folders else settings
         self.lock, self.counters, self.timeout = threading.Condition(), Counters(), settings.timeout
+        self.activity = Activity()
         self.gpu: DeviceJobs | None = None
         self.disk: DiskTier | None = None
         self.remote: RemoteTier | None = None
@@ -256,6 +258,14 @@ class Core:
     def explain(self, prefix: Prefix, found: Set[bytes] = NOTHING) -> Explanation:
         with self.lock:
             return matching.explain(self.directory.placement, prefix, found)
+
+    def note_miss(self, prefix: Prefix, tokens: int, limit: int | None = None) -> None:
+        """Counts the reason, if a hit of `tokens` is a block or more short of the prefix and of `limit`."""
+        wanted = prefix.whole_tokens if limit is None else min(prefix.whole_tokens, limit - limit % prefix.step)
+        if tokens < wanted:
+            with self.lock:
+                why = matching.shortfall(self.directory.placement, prefix, tokens - tokens % prefix.step, wanted)
+            self.activity.note_miss(why.reason if why else Reason.NEVER_STORED)  # Else it has been stored since.
 
     def prefetch(self, prefix: Prefix, limit: int | None = None, have: int = 0, wait: bool = False) -> None:
         """Begins to raise the stored hit, unless too many are on their way already."""

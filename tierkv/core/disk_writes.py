@@ -228,6 +228,7 @@ class WriteBehind:
     def _write(self, batch: Batch) -> None:
         """Takes each move out of the batch as it ends it. `check_stall` may take them all meanwhile."""
         spilling, index, lock = self._directory.spilling, self._directory.index, self._core.lock
+        start = time.monotonic()
         encoded, pending, seals = batch.records(), batch.moves, self._drive.shelves[0].seals
         with lock:
             records, admitted, sizes = [], [], []
@@ -243,6 +244,8 @@ class WriteBehind:
             addresses = self.add(records)
         except NoSpaceError:
             addresses = []
+        if addresses:
+            self._core.activity.note_store("disk", start)
         with lock:
             if not pending:
                 self._backlog.trash += zip(addresses, sizes, strict=False)

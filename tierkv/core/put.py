@@ -1,5 +1,6 @@
 """One put: leased room for an offer's blocks, a batch at a time."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -67,7 +68,7 @@ class Put:
     def run(self, parts: Sequence[Part | None] | Relay, deadline: Deadline) -> int:
         """Copies it all from the caller's tensors and closes. Returns how many tokens would now hit."""
         core, limit, reached, waited, ahead = self._core, None, 0, False, list[Placed]()
-        self._lent = callable(parts)
+        self._lent, start = callable(parts), time.monotonic()
         later_bytes = BATCH_BYTES if core.gpu else 2 * BATCH_BYTES
 
         def wait() -> bool:
@@ -104,6 +105,8 @@ class Put:
                 tokens = self.progress.outcome(limit)
                 core.count(stored_blocks=self.progress.stored, dropped_blocks=self.progress.dropped)
                 core.pump()
+        if self.progress.stored:
+            core.activity.note_store("gpu" if core.directory.tiers.gpu else "host", start)
         if not core.gpu:  # With a device the arena is page-locked, and so resident.
             core.arena.warm_beyond(reached)
         return tokens

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -181,7 +182,9 @@ class Pusher:
                 end = spot.end
                 break
         if blocks:
+            start = time.monotonic()
             self._below.write(prefix, blocks)
+            self._core.activity.note_store("remote", start)
         return end
 
     def _bring_down(self, wave: Sequence[Spot]) -> None:

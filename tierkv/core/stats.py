@@ -1,7 +1,7 @@
 """The store's counters and accounts."""
 
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tierkv.results import TIER_NAMES, Stats, TierStats
 
@@ -26,12 +26,12 @@ class Counters:
     remote_dropped_blocks: int = 0
 
 
-def gather_stats(core: "Core", files: bool = True) -> Stats:
-    """Without `files` it leaves out the disk's files and drives, so an engine's step can afford it."""
-    if files:
+def gather_stats(core: "Core", ends_pins: bool = True) -> Stats:
+    """It does no I/O. `ends_pins` first ends every pin that is due, which may take longer than an engine's step."""
+    if ends_pins:
         core.in_slices(core.directory.pins.expiring)
     with core.lock:
-        file_bytes, drives = (core.disk.file_bytes(), core.disk.drive_stats()) if core.disk and files else (0, ())
+        file_bytes, drives = (core.disk.file_bytes(), core.disk.drive_stats()) if core.disk else (0, ())
         directory, counters = core.directory, asdict(core.counters)
         hits = counters.pop("hit_tokens")
         tiers = {name: TierStats(hit_tokens=tokens) for name, tokens in hits.items()} | {
@@ -41,3 +41,8 @@ def gather_stats(core: "Core", files: bool = True) -> Stats:
         leases, pins = directory.placement.leases, len(directory.pins.entries)
         counters |= {"file_bytes": file_bytes, "drives": drives}
         return Stats(tiers, hit_tokens=sum(hits.values()), leases=leases, pins=pins, **counters)
+
+
+def figures(core: "Core", stats: Stats) -> dict[str, Any]:
+    """The statistics and the activity, as plain values. `core.series` reads them."""
+    return asdict(stats) | core.activity.figures()

@@ -9,6 +9,7 @@ from tierkv.client.wire import layout_to_json
 from tierkv.core.catalog import Catalog, Label
 from tierkv.core.core import Core
 from tierkv.core.feed import Feed
+from tierkv.daemon.clients import Clients
 from tierkv.daemon.session import Session
 from tierkv.errors import InputError
 from tierkv.keys import KeyMaker
@@ -28,6 +29,7 @@ class Cache:
         self.keyring = Keyring(keys) if keys else None
         self.id = secrets.token_hex(8)  # Of this run, and so of its memory.
         self.sessions: dict[str, Session] = {}  # By the token that lets a worker in.
+        self.clients = Clients()
         self._admit = admit or (lambda layout: core.add_groups(KeyMaker(layout).groups))
         self.on_forget: Callable[[list[str | None]], object] = list  # Hears of tenants that are deleted whole.
         self._layouts: dict[Layout, None] = {}

@@ -12,6 +12,7 @@ from tierkv.client import wire
 from tierkv.clock import Deadline
 from tierkv.daemon.cache import Cache
 from tierkv.daemon.channel import Channel
+from tierkv.daemon.clients import Client
 from tierkv.daemon.packing import Runs, pack_batch, split_keys, unpack_prompt
 from tierkv.daemon.session import RunLists, Session
 from tierkv.directory.matching import Placed
@@ -21,7 +22,7 @@ from tierkv.keys import Prefix
 from tierkv.store.arguments import check_deletion
 from tierkv.store.kvstore import KVStore
 from tierkv.store.named import NamedStore
-from tierkv.store.prefixes import load_prefix, put_offer
+from tierkv.store.prefixes import counted_lookup, load_prefix, put_offer
 from tierkv.store.store import Store
 
 _DEVICE_SECONDS = 2.0  # A killed worker's socket may close before its driver has stopped its copies.
@@ -34,6 +35,7 @@ class Calls:
         self._any = Store(cache.core, is_owner=False)
         self._session: Session | None = None
         self._token = ""
+        self._client: Client | None = None
         self._held: tuple[Session, bool] | None = None  # For a worker, with whether it has a device.
 
     def _greet(self, described: dict[str, Any] | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -45,9 +47,15 @@ class Calls:
             self._named.records = options.get("records", True)
         if terms := options.get("terms"):
             self._session = Session(self._core, self._cache.feed, self._store._keys, terms, is_remote=True)
+            self._session._on_tokens = self._count
             self._token = secrets.token_hex(16)
             self._cache.sessions[self._token] = self._session
+        if said := options.get("client"):
+            self._client = self._cache.clients.arrive(said, self._store.layout.model)
         return {"id": self._cache.id, "pid": os.getpid(), "token": self._token, "has_disk": bool(self._core.disk)}
+
+    def _count(self, requested_tokens: int, hit_tokens: int) -> None:
+        self._cache.clients.count(self._client, requested_tokens, hit_tokens)
 
     def _find(self, name: str) -> Callable[..., Any]:
         found: Callable[..., Any] | None = getattr(self._session or self, name, None)
@@ -57,6 +65,8 @@ class Calls:
 
     def _end(self) -> None:
         """The other process has closed the connection, so it makes no more copies."""
+        if self._client:
+            self._cache.clients.leave(self._client)
         if self._session:
             del self._cache.sessions[self._token]
             self._session.close()
@@ -106,8 +116,9 @@ class Calls:
         return prefix
 
     def lookup(self, packed: list[Any], is_patient: bool) -> tuple[int, dict[str, int]]:
-        prefix = self._prefix(packed, is_patient)
-        hit = self._core.lookup(prefix, self._core.find(prefix))
+        """A paged engine's store is patient. It looks only in order to pin, and that is not counted."""
+        core, prefix = self._core, self._prefix(packed, is_patient)
+        hit = core.lookup(prefix, core.find(prefix)) if is_patient else counted_lookup(core, prefix)
         return hit.tokens, hit.by_tier
 
     def put(self, packed: list[Any], runs: RunLists, hints: dict[str, Any], timeout: float | None) -> int:
@@ -118,6 +129,7 @@ class Calls:
     def load(self, packed: list[Any], limit: int | None) -> tuple[int, dict[str, int]]:
         with self._core.call() as core:
             hit = load_prefix(core, self._prefix(packed), limit, lambda claimed: partial(self._relay, claimed))
+        self._count(packed[1], hit.tokens)
         return hit.tokens, hit.by_tier
 
     def explain(self, prompt: dict[str, Any]) -> dict[str, Any]:
@@ -140,10 +152,13 @@ class Calls:
     # A store of named pages.
 
     def has_pages(self, group: int, names: list[str]) -> list[bool]:
+        self._count(0 if group else len(names) * self._named.layout.groups[0].block_tokens, 0)
         return self._named.has_pages(group, names)
 
     def get_pages(self, group: int, names: list[str]) -> int:
-        return self._named.get_pages(group, names, partial(self._relay, 0))
+        count = self._named.get_pages(group, names, partial(self._relay, 0))
+        self._count(0, 0 if group else count * self._named.layout.groups[0].block_tokens)
+        return count
 
     def put_pages(self, group: int, names: list[str], after: str | None, linked: bool) -> int:
         return self._named.put_pages(group, names, partial(self._relay, 0), after=after, linked=linked)

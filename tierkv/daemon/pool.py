@@ -13,6 +13,7 @@ import torch
 
 from tierkv.clock import Deadline
 from tierkv.daemon.channel import VERSION, Channel, outcome
+from tierkv.daemon.clients import introduction
 from tierkv.daemon.packing import Row
 from tierkv.errors import ClosedError, ConfigError, InputError, ServiceError
 from tierkv.host.arena import HostArena
@@ -70,13 +71,17 @@ class _Memory:
 
 
 class Pool:
-    def __init__(self, dial: Callable[[], Channel], layout: object, options: object, timeout: float) -> None:
-        self._dial, self._hello, self.timeout = dial, (VERSION, layout, options), timeout
+    def __init__(
+        self, dial: Callable[[], Channel], layout: object, options: dict[str, bool], timeout: float, name: str = ""
+    ) -> None:
+        """With a `name`, the daemon lists it among its clients."""
+        self._dial, self._layout, self._options, self.timeout, self._name = dial, layout, options, timeout, name
         self._is_closed = self._is_warned = False
         self._start()
 
     def _start(self) -> None:
         self._pid, self._mapping = os.getpid(), threading.Lock()
+        self._hello = VERSION, self._layout, {**self._options, "client": self._name and introduction(self._name)}
         self._idle: list[tuple[Channel, str]] = []
         self._memory: _Memory | None = None
         self._rest: Deadline | None = None

@@ -2,8 +2,9 @@
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from tierkv.core.feed import Feed, Follower
 from tierkv.core.load import Load
 from tierkv.core.put import Put
 from tierkv.core.remote_link import Search
-from tierkv.core.stats import gather_stats
+from tierkv.core.stats import figures, gather_stats
 from tierkv.daemon.packing import Row, Runs, pack_batch, split_keys
 from tierkv.directory.history import Stage
 from tierkv.directory.matching import NOTHING, Placed
@@ -32,6 +33,8 @@ class _Request:
     search: Search | None = None
     pushed: int = 0  # The tokens that have been queued for the shared tier.
     declined_at: int | None = None  # The tokens that were taken, if the rest was not worth its room.
+    looked: tuple[int, int, int, int] | None = None  # The limit, the tokens, those that the engine had, and the hit.
+    is_counted: bool = False
 
     def found(self) -> Any:
         """What the shared tier has said that it has, if it has answered."""
@@ -42,6 +45,7 @@ class _Request:
 class _Load:
     load: Load
     lent: int = 0
+    start: float = field(default_factory=time.monotonic)
 
 
 class Session:
@@ -61,7 +65,7 @@ class Session:
         self._numbers, self._saving_bytes = itertools.count(), 0
         self._follower: Follower | None = None
         self._holders, self._holding = 1, threading.Lock()
-        self.hit_tokens = self.requested_tokens = 0
+        self._on_tokens: Callable[[int, int], None] = lambda requested, hit: None
 
     def note(self, request: int, prefix: Prefix) -> None:
         self._requests.setdefault(request, _Request(prefix)).prefix = prefix
@@ -80,7 +84,7 @@ class Session:
 
     def begin(self, request: int) -> None:
         prefix = self._requests[request].prefix
-        self.requested_tokens += prefix.tokens
+        self._on_tokens(prefix.tokens, 0)
         self._core.count(requested_tokens=prefix.tokens)
         if self._core.recorder:
             self._core.recorder.record("load", prefix)
@@ -93,7 +97,16 @@ class Session:
             own.search = remote.search(own.prefix, whole)
         is_final = not own.search or own.search.done
         hit = self._core.lookup(own.prefix, own.found(), limit, have)
+        if not own.looked or limit >= own.looked[0]:  # A lower limit is another machine's shortfall.
+            own.looked = limit, own.prefix.tokens, have, hit.tokens
         return is_final, hit.tokens, hit.by_tier
+
+    def _count_lookup(self, own: _Request) -> None:
+        """A request that waits looks many times. Only the last look before it goes on is counted."""
+        if own.looked and not own.is_counted:
+            (limit, tokens, have, found), own.is_counted = own.looked, True
+            self._core.activity.note_lookup(max(0, tokens - have), found)
+            self._core.note_miss(own.prefix, have + found, limit)
 
     def explain(self, request: int) -> dict[str, Any]:
         own = self._requests[request]
@@ -127,6 +140,7 @@ class Session:
             self._core.remote.pull_behind(prefix, found, wanted, claim)
         else:
             claim()
+        self._count_lookup(own)
         return load.over, load.tokens
 
     def advance(self) -> list[tuple[int, list[Lent], bool, int]]:
@@ -148,15 +162,17 @@ class Session:
 
     def end_load(self, number: int, tokens: int) -> None:
         """The engine has `tokens` from it."""
-        (load := self._loads.pop(number).load).close()
+        (own := self._loads.pop(number)).load.close()
         if tokens:
-            self.hit_tokens += sum(load.count(tokens).values())
+            self._core.activity.note_load(by_tier := own.load.count(tokens), own.start)
+            self._on_tokens(0, sum(by_tier.values()))
 
     # Saves.
 
     def save(self, request: int, computed: RunLists, hints: dict[str, Any]) -> tuple[int, list[Lent]]:
         """The tokens up to the first block that found no room, and the batches to fill."""
-        own, batches = self._requests[request], []
+        own, batches, start = self._requests[request], [], time.monotonic()
+        self._count_lookup(own)
         if own.declined_at is not None:  # To the policy, a second offer would look like a request that came back.
             return own.declined_at, []
         offer = Offer(own.prefix, list(map(Runs, computed)), **hints, retention=self._retention)
@@ -164,7 +180,7 @@ class Session:
         try:
             while self._saving_bytes < self._step_bytes and (batch := put.take(BATCH_BYTES)):
                 self._saving_bytes += (nbytes := self._pad(own.prefix, batch))
-                batches.append(self._lend(batch, partial(self._saved, own, put, batch, nbytes)))
+                batches.append(self._lend(batch, partial(self._saved, own, put, batch, nbytes, start)))
         finally:
             settled = put.close()
             self._core.count(stored_blocks=put.progress.stored)
@@ -182,9 +198,11 @@ class Session:
             nbytes += size
         return nbytes
 
-    def _saved(self, own: _Request, put: Put, batch: list[Placed], nbytes: int, ok: bool) -> None:
+    def _saved(self, own: _Request, put: Put, batch: list[Placed], nbytes: int, start: float, ok: bool) -> None:
         self._saving_bytes -= nbytes
         put.end(batch, ok)
+        if ok:
+            self._core.activity.note_store("host", start)
         if ok and self._core.remote:
             # The first push starts at token 0: the store may have a head that the shared tier has lost.
             ends = [item.piece.end for item in batch]
@@ -192,6 +210,7 @@ class Session:
             own.pushed = max(own.pushed, *ends)
 
     def finish(self, request: int, prompt_tokens: int, computed: int, settled: int, hints: dict[str, Any]) -> None:
+        self._count_lookup(self._requests[request])
         prefix, was_declined = self._requests[request].prefix, self._requests[request].declined_at is not None
         if self._core.recorder and computed:
             self._core.recorder.record_put(prefix, hints["low"], prompt_tokens, hints.get("ending"))
@@ -212,7 +231,7 @@ class Session:
         return b"".join(self._feed.watch(self._follower, split_keys(keys))).hex()
 
     def stats(self) -> dict[str, Any]:
-        return asdict(gather_stats(self._core, files=False))
+        return figures(self._core, gather_stats(self._core, ends_pins=False))
 
     def close(self) -> None:
         """The scheduler has gone. It must still `leave`."""

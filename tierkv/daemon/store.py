@@ -43,7 +43,7 @@ def connect(
         raise ConfigError(f"A store needs a Layout, not {layout!r}.")
     if api_key is not None:
         raise ConfigError("A socket takes no api_key: whoever may open it can read the whole cache.")
-    return DaemonStore(partial(Channel.open, socket_path(url)), layout, seconds_of(timeout, 2.0)).greeted()
+    return DaemonStore(partial(Channel.open, socket_path(url)), layout, seconds_of(timeout, 2.0), "connect").greeted()
 
 
 def _hit(answer: Any) -> Hit:
@@ -53,10 +53,12 @@ def _hit(answer: Any) -> Hit:
 class DaemonStore:
     """Made by `connect`. Safe to call from many threads. It has the methods of `NamedStore` too."""
 
-    def __init__(self, dial: Callable[[], Channel], layout: Layout, timeout: float, **options: bool) -> None:
+    def __init__(
+        self, dial: Callable[[], Channel], layout: Layout, timeout: float, name: str = "", **options: bool
+    ) -> None:
         """With `is_patient`, a lookup waits for blocks that an engine is copying. The rest go to the daemon."""
         self.layout, self._keys, self._is_patient = layout, KeyMaker(layout), options.pop("is_patient", False)
-        self._pool = Pool(dial, wire.layout_to_json(layout), options, timeout)
+        self._pool = Pool(dial, wire.layout_to_json(layout), options, timeout, name)
         self._slow = max(timeout, SLOW_SECONDS)
         self.on_close: Callable[[float], object] = float
 

@@ -154,18 +154,28 @@ def tally(steps: Sequence[int], step: int, names: Iterable[str] = TIER_NAMES, ha
 def explain(placement: Placement, prefix: Prefix, found: Set[bytes] = NOTHING) -> Explanation:
     """Looks only at the prefix's own keys and their siblings, all of which belong to its tenant."""
     index = placement.index
-    tokens, chained = match(prefix, index.stored), _chained_tokens(prefix, index.stored)
+    tokens = match(prefix, index.stored)
     if found and tokens < (tokens := len(locate_with(placement, prefix, found)) * prefix.step) < prefix.whole_tokens:
         return Explanation(Reason.NEVER_STORED, tokens)  # The shared tier keeps no history.
-    if tokens == prefix.whole_tokens:
-        return Explanation(Reason.COMPLETE if 0 < tokens == prefix.tokens else Reason.SHORTER_THAN_BLOCK, tokens)
-    if gap := _gap(prefix, chained, index.stored):
+    whole = Reason.COMPLETE if 0 < tokens == prefix.tokens else Reason.SHORTER_THAN_BLOCK
+    return shortfall(placement, prefix, tokens, prefix.whole_tokens) or Explanation(whole, tokens)
+
+
+def shortfall(placement: Placement, prefix: Prefix, tokens: int, wanted: int) -> Explanation | None:
+    """Why a hit of `tokens` is not one of `wanted`, or None if that is stored. It looks only past the hit."""
+    index = placement.index
+    stops = [(c, leading(c, index.stored, tokens // c.group.block_tokens)) for c in prefix.chains if c.kind.chained]
+    chained = min(wanted, *(count * chain.group.block_tokens for chain, count in stops))
+    chained -= chained % prefix.step
+    if gap := _gap(prefix, chained, index.stored) if chained > tokens else None:
         chain, number = gap
         reason = Reason.MISSING_STATE if isinstance(chain.group, Recurrent) else Reason.MISSING_WINDOW
+    elif chained == wanted:
+        return None
     else:
-        stops = [(c, leading(c, index.stored)) for c in prefix.chains if c.kind.chained]
         chain, number = min(stops, key=lambda stop: (stop[1] + 1) * stop[0].group.block_tokens)
-        forks = number and index.forks(index.blocks[chain.keys[number - 1]], index.blocks.get(chain.keys[number], 0))
+        parent = number and index.blocks.get(chain.keys[number - 1])
+        forks = parent and index.forks(parent, index.blocks.get(chain.keys[number], 0))
         reason = Reason.DIVERGES if forks else Reason.NEVER_STORED
     if left := placement.departures.get(chain.keys[number]):
         reason = reason if gap and left.reason is Reason.EVICTED else left.reason

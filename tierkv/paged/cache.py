@@ -60,13 +60,14 @@ class PagedCache:
         if type(block_tokens) is not int or block_tokens < 1:
             raise ConfigError(f"block_tokens must be a whole number of at least 1, not {block_tokens!r}.")
         once, share, in_daemon = (settings.pop(name, None) for name in ("_once", "_share", "_daemon"))
+        name = settings.pop("_name", "PagedCache")
         rank_bytes = max(1, parse_size(step_bytes, "step_bytes"))
         parsed = read_settings(given := {"path": path, **settings}, FRONT_SETTINGS)
         self._admission = settings.get("admission") or "learned"
         machines, blocks = ranks_by_machine(shards, parsed), partial(Blocks, model, groups, shards, block_tokens)
         doors = [None if (first := shards[ranks[0]]).machine == this_machine() else first._door for ranks in machines]
         with contextlib.ExitStack() as undo:
-            opener = Opener(given, parsed, once, rank_bytes, undo)
+            opener = Opener(given, parsed, once, rank_bytes, undo, name)
             if machines[1:] or any(doors):
                 check_daemons(parsed, bool(in_daemon))
                 parts = (blocks(once is not False, machines, number) for number in range(len(machines)))
@@ -76,7 +77,7 @@ class PagedCache:
             else:
                 opened = [opener.open(blocks, share, bool(in_daemon))]
             self._undo = undo.pop_all()
-        self.store, self._blocks = opened[0].store, opened[0].blocks
+        self.store, self._blocks, self._settings = opened[0].store, opened[0].blocks, parsed
         daemons = [one.store for one in opened if isinstance(one.store, DaemonStore)]
         self._everywhere = EveryMachine(daemons) if daemons[1:] else self.store
         self._sites = [Site(n, one.blocks, one.lines, rank_bytes, parsed.timeout) for n, one in enumerate(opened)]

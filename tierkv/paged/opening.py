@@ -11,6 +11,7 @@ from tierkv.client.front import FrontStore
 from tierkv.client.wire import layout_to_json
 from tierkv.daemon.cache import Cache
 from tierkv.daemon.channel import SOCKET_NAME, VERSION, Channel, socket_path
+from tierkv.daemon.clients import introduction
 from tierkv.daemon.door import Ticket, knock
 from tierkv.daemon.line import Dialer, Line, LocalLine, SocketLine
 from tierkv.daemon.member import JOINING_SECONDS, Member, NoSocketError, subfolders
@@ -47,7 +48,9 @@ class Opener:
         once: bool | None,
         rank_bytes: int,
         undo: contextlib.ExitStack,
+        name: str,
     ) -> None:
+        self._client = introduction(name)
         self._given, self._settings, self._once, self._rank_bytes, self._undo = given, settings, once, rank_bytes, undo
 
     def open(
@@ -139,7 +142,7 @@ class Opener:
         """`socket` is the daemon's, as that machine's workers see it."""
         timeout, hello = (
             self._settings.timeout,
-            (VERSION, layout_to_json(blocks.layout), {"terms": self._terms(blocks)}),
+            (VERSION, layout_to_json(blocks.layout), {"terms": self._terms(blocks), "client": self._client}),
         )
 
         def open_line() -> SocketLine:

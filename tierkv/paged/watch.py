@@ -1,14 +1,14 @@
 """What an engine shows of its cache: statistics, why a request missed, and the blocks that come and go."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tierkv.client import wire
 from tierkv.daemon.line import Line, Reply
 from tierkv.daemon.packing import Row, split_keys
 from tierkv.paged.request import Request
 from tierkv.paged.site import BRIEF_SECONDS, Site
-from tierkv.results import Explanation, Stats
+from tierkv.results import Explanation
 
 
 class Arrival(NamedTuple):
@@ -34,14 +34,19 @@ class Watch:
     def is_up(self) -> bool:
         return all(site.refresh() and site.is_answering for site in self._sites)
 
-    def stats(self) -> Stats | None:
-        """None if there is no answer yet."""
+    def figures(self, fresh: bool, asks: bool = True) -> dict[str, Any] | None:
+        """The latest answer, if any, which over a socket may be to the call before. Only `fresh` waits, briefly."""
         line = self._site.refresh()
-        if not self._stats or self._stats[0] is not line:
+        asked = self._stats[1] if self._stats and self._stats[0] is line else None
+        answer: dict[str, Any] | None = line.wait(asked)
+        if not asked or (asks and (answer or (fresh and self._site.is_answering))):
             self._stats = line, line.ask("stats")
-        if answer := line.wait(self._stats[1], BRIEF_SECONDS):
-            self._stats = None
-        return wire.stats_from_json(answer) if answer else None
+            return line.wait(self._stats[1], BRIEF_SECONDS if fresh else 0) or answer
+        return answer
+
+    @property
+    def awaits_figures(self) -> bool:
+        return bool(self._stats and self._stats[1].value is None and self._stats[0].is_up)
 
     def explain(self, request: Request) -> Callable[[], Explanation | None]:
         """Asks now. What it returns gives the answer of the machine whose match is shortest, if all have answered."""

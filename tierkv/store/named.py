@@ -1,5 +1,6 @@
 """A store for engines that name their pages themselves, and show no tokens."""
 
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -56,8 +57,13 @@ class NamedStore(Store):
             keys = self._page_keys(group, names)
             found = core.find(self._batch(group, list(dict.fromkeys(names)))) if core.remote else NOTHING
             stored = [here or key in found for key, here in zip(keys, Catalog(core).has(keys), strict=True)]
-            if core.recorder and self.records and group == 0:
-                core.recorder.record_batch("load", keys, self.layout.groups[0], [*stored, False].index(False))
+            if group == 0:  # The other groups hold the same tokens, which would be counted twice.
+                first, count = self.layout.groups[0], [*stored, False].index(False)
+                core.activity.note_lookup(len(names) * first.block_tokens, count * first.block_tokens)
+                if count < len(names):
+                    core.activity.note_miss(Catalog(core).why_absent(keys[count]))
+                if core.recorder and self.records:
+                    core.recorder.record_batch("load", keys, first, count)
             return stored
 
     def get_pages(self, group: int, names: Sequence[str], out: Sequence[torch.Tensor] | Relay) -> int:
@@ -67,16 +73,16 @@ class NamedStore(Store):
         """
         with self._call() as core:
             prefix, target = self._batch(group, names), self._parts(group, names, out)
-            page_tokens, pulled = self.layout.groups[group].block_tokens, NOTHING
+            page_tokens, pulled, start = self.layout.groups[group].block_tokens, NOTHING, time.monotonic()
             if core.remote:
                 with Catalog(core).planted(prefix.anchor, page_tokens, b"", linked=True):
                     pulled = core.pull(prefix)
             with Load(core).claim(prefix, pulled=pulled) as load:
                 count = load.run(target)
             core.offer(prefix, count, pulled)
-            if group == 0:  # The other groups hold the same tokens, which would be counted twice.
+            if group == 0:
                 core.count(requested_tokens=len(names) * page_tokens)
-                load.count(count, page_tokens)
+                core.activity.note_load(load.count(count, page_tokens), start)
             return count
 
     def put_pages(

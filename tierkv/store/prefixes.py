@@ -1,6 +1,7 @@
 """A whole put and a whole load of a prefix, whether this process makes the copies or another."""
 
 import logging
+import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -56,12 +57,23 @@ def put_offer(core: Core, offer: Offer, sources: Parts | Relay, timeout: float |
     return stored
 
 
+def counted_lookup(core: Core, prefix: Prefix) -> Hit:
+    """For a client of the service or of a daemon."""
+    hit = core.lookup(prefix, core.find(prefix))
+    core.activity.note_lookup(prefix.tokens, hit.tokens)
+    core.note_miss(prefix, hit.tokens)
+    return hit
+
+
 def load_prefix(core: Core, prefix: Prefix, limit: int | None, targets: Callable[[int], Parts | Relay]) -> Hit:
     """Settles for a shorter hit when a block fails. `targets` is given the tokens of each try."""
+    start = time.monotonic()
     pulled = core.pull(prefix, limit)
     for tries_left in range(_TRIES, -1, -1):
         try:
             with Load(core).claim(prefix, limit if tries_left else 0, pulled) as load:
+                if tries_left == _TRIES:
+                    core.note_miss(prefix, load.claimed, limit)
                 limit = tokens = load.run(targets(load.claimed))
         except torch.OutOfMemoryError as error:
             _log.warning("The device has no room for %d tokens of KV, so they miss: %s", load.claimed, error)
@@ -75,4 +87,5 @@ def load_prefix(core: Core, prefix: Prefix, limit: int | None, targets: Callable
     core.offer(prefix, tokens, pulled)
     if core.recorder:
         core.recorder.record("load", prefix, hit_tokens=tokens)
-    return Hit(tokens, load.count(tokens))
+    core.activity.note_load(by_tier := load.count(tokens), start)
+    return Hit(tokens, by_tier)

@@ -15,12 +15,12 @@ from tierkv.core.core import Core
 from tierkv.core.load import Load
 from tierkv.core.parts import Part
 from tierkv.core.put import Put
-from tierkv.directory.matching import NOTHING
 from tierkv.directory.storing import Offer
 from tierkv.keys import ONE_TOKEN, Chain, KeyMaker, Kind, Prefix, Slot, Tokens
 from tierkv.layout import Layout
 from tierkv.native.jit import Bytes
-from tierkv.results import Hit, Reason
+from tierkv.results import Hit
+from tierkv.store.prefixes import counted_lookup
 from tierkv.store.tensors import with_spine
 
 
@@ -37,14 +37,13 @@ class RawStore:
             core.await_arrivals(prefix := self.keys.prefix(tokens, **scope))
             return prefix
 
-    def look(self, tokens: Tokens, asks_below: bool, **scope: Any) -> tuple[Hit, Reason | None]:
-        """As a lookup, with the reason if a whole block is missing."""
+    def look(self, tokens: Tokens, is_probe: bool, **scope: Any) -> Hit:
+        """A probe is not counted, and does not ask the shared tier."""
         with self._core.call() as core:
             core.await_arrivals(prefix := self.keys.prefix(tokens, **scope))
-            hit = core.lookup(prefix, found := core.find(prefix) if asks_below else NOTHING)
-            return hit, core.explain(prefix, found).reason if hit.tokens < prefix.whole_tokens else None
+            return core.lookup(prefix) if is_probe else counted_lookup(core, prefix)
 
-    def claim(self, prefix: Prefix, limit: int | None, have: int) -> tuple[Hit, Reason | None]:
+    def claim(self, prefix: Prefix, limit: int | None, have: int) -> Hit:
         """As `look`, but counts as a use of the hit, and starts to read it from disk. `by_tier` is past `have`."""
         with self._core.call(uses_device=True) as core:
             with Load(core, have).claim(prefix, limit, pulled := core.pull(prefix, limit)) as load:
@@ -55,8 +54,8 @@ class RawStore:
                 core.recorder.record("load", prefix, hit_tokens=hit.tokens)
             if hit.by_tier["disk"]:
                 core.prefetch(prefix, hit.tokens, have)
-            wanted = prefix.whole_tokens if limit is None else min(prefix.whole_tokens, limit - limit % prefix.step)
-            return hit, core.explain(prefix).reason if hit.tokens < wanted else None
+            core.note_miss(prefix, hit.tokens, limit)
+            return hit
 
     def read(self, prefix: Prefix, slots: Sequence[Slot], out: Bytes) -> Bytes:
         """The blocks, end to end, up to the first that is gone or damaged."""
