@@ -1,6 +1,8 @@
 """vLLM 0.35 as it is run in a fleet: under MultiConnector, and put to sleep."""
 
+import re
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +35,12 @@ def test_under_multiconnector_it_hits_reports_and_recomputes_a_damaged_block(tmp
         assert server.answer(PROMPT) == own_hit
         assert deployment.tier("disk")["hit_tokens"] == own_hit.cached_tokens == HIT
         server.wait_for_metric("tierkv_disk_hit_tokens_total", HIT)
+        server.wait_for_metric("tierkv_load_seconds_count", 1, 'tier="disk"')
+        assert server.metric("tierkv_drive_up") == 1
+        alerts = (Path(__file__).parents[2] / "deploy/helm/tierkv/alerts.yaml").read_text()
+        assert [server.metric(name, 'engine="0"') > 0 for name in re.findall(r"vllm:(\w+)", alerts)] == [True, True]
         assert ADVICE not in server.log.read_text()
+        assert len(re.findall(r"INFO \d\d-\d\d [\d:]+ \[.*\] tierkv will load and store", server.log.read_text())) == 1
 
     damage_block(deployment.folder / "replica-0", end=192)
     with deployment.serve(launchers[0], beside_another(deployment, kv_load_failure_policy="recompute")) as server:

@@ -1,4 +1,4 @@
-"""Real servers on loopback. Valkey and SeaweedFS are installed from conda-forge if this machine has none."""
+"""Real servers on loopback. Their programs are installed from conda-forge if this machine has none."""
 
 import contextlib
 import fcntl
@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -35,6 +36,22 @@ def program(package, *names):
         why = f"This test needs {' or '.join(names)} on the PATH, or a micromamba that can install {package}."
         (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
     return str(path)
+
+
+def promtool():
+    """conda-forge's Prometheus lacks it. Debian's package is unpacked and not installed, which would start a server."""
+    path = _HOME / "promtool" / "usr" / "bin" / "promtool"
+    for package in ("promtool", "prometheus"):  # Before Debian 13 it is in the second.
+        if not (path.exists() or shutil.which("promtool")) and shutil.which("apt-get"):
+            with tempfile.TemporaryDirectory() as folder:
+                subprocess.run(["apt-get", "download", "-qq", package], cwd=folder)
+                for archive in Path(folder).glob("*.deb"):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    subprocess.run(["dpkg", "--extract", archive, _HOME / "promtool"], check=True)
+    if not (found := shutil.which("promtool") or shutil.which(path)):
+        why = "This test needs promtool on the PATH, or an apt-get that can download it."
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+    return found
 
 
 def free_ports(count):
