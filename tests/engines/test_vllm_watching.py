@@ -70,14 +70,14 @@ def vllms_log():
 
 @pytest.mark.parametrize("daemon", [True, False], ids=["daemon", "own process"])
 def test_the_metrics_are_the_caches_own_figures(start, monkeypatch, tmp_path, daemon):
-    engine = start({"daemon": daemon, "disk": "64MiB"})
+    engine = start({"daemon": daemon, "disk": "64MiB", "timeout": 200})
     page = FrontEnds(engine, monkeypatch)
     assert [loaded(engine), loaded(engine), loaded(engine, [*PROMPT[:64], *PROMPT])] == [0, 192, 64]
     engine.store.flush()
     stats = engine.store.stats()
     (drive,) = stats.drives
     wait_for(lambda: page.take() and page.total("drive_written_bytes_total", path=drive.path) == drive.written_bytes)
-    page.take()
+    wait_for(lambda: page.take() and page.total("store_seconds_count", tier="disk") and all(page.values("file_bytes")))
     assert page.total("hit_tokens_total", tier="host") == page.total("host_hit_tokens_total") == 256
     assert [page.total("misses_total", reason=why) for why in ("never_stored", "diverges", "evicted")] == [1, 1, 0]
     assert (page.total("lookup_tokens_total"), page.total("lookup_hit_tokens_total")) == (664, 256)
@@ -126,7 +126,7 @@ def test_its_lines_and_its_daemons_have_vllms_form(tmp_path, vllms_log):
     lines = re.findall(r"(\w+) \d\d-\d\d \d\d:\d\d:\d\d \[.+?\] (tierkv.*)", vllms_log.getvalue())
     plan = (
         "tierkv will load and store KV in blocks of 32 tokens, in its folder's daemon, which now has "
-        f"8.0 MiB of host memory and 64.0 MiB on {tmp_path}/replica-0."
+        f"8.0 MiB of host memory and 64.0 MiB on {tmp_path}."
     )
     warning = "tierkv: Another engine has the share replica-0, and its host and disk hold for both."
     assert (lines.count(("INFO", plan)), ("WARNING", warning) in lines) == (2, True), vllms_log.getvalue()

@@ -81,7 +81,7 @@ def test_the_page_follows_drives_and_engines(cpu, page, tmp_path, monkeypatch):
             expect(page.locator("#timings")).to_contain_text("Store to disk")
 
             with monkeypatch.context() as patch:
-                patch.setattr(Shelf, "claim", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+                patch.setattr(Shelf, "add", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
                 put(store, sequence("c", 3))
                 expect(page.locator("#drives .bad").first).to_have_text("failing")
         engine.workers[0].close()
