@@ -19,6 +19,12 @@ from tierkv.paged.watch import Watch
 _SECONDS, _OWED_SECONDS = 1, 2
 # These have the tier in their names. Dashboards that were made before there was a label rely on them.
 _BY_NAME = {"hit_tokens": ("host", "disk", "remote"), "used_bytes": ("host", "disk")}
+_OF_ONE_ENGINE = (
+    "stored_blocks",
+    "dropped_blocks",
+    "device_errors",
+    *(f"{t}_hit_tokens" for t in _BY_NAME["hit_tokens"]),
+)
 _FAMILIES = FAMILIES | {
     f"{tier}_{name}": Family(FAMILIES[name].kind, (), FAMILIES[name].text.replace("a tier", f"the {tier} tier"))
     for name, tiers in _BY_NAME.items()
@@ -34,6 +40,8 @@ def _values(figures: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, tiers in _BY_NAME.items():
         for tier in tiers:
             yield f"{tier}_{name}", figures["tiers"].get(tier, {}).get(name, 0)
+    for name in _OF_ONE_ENGINE:  # These take the place of the whole cache's.
+        yield name, figures["own"].get(name, 0)
 
 
 def _kind(key: str) -> str:

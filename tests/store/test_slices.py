@@ -5,19 +5,19 @@ import pytest
 from tests.support.audit import audit
 from tests.support.kv import HYBRID, LAYOUT, load, put, sequence
 from tierkv import Sliding
-from tierkv.core import core
+from tierkv.core import slices
 
 
 @pytest.fixture
 def between(monkeypatch):
     """Each slice is one step. After each, the next of the list's calls is made."""
-    calls, sleep = [], core.time.sleep
+    calls, sleep = [], slices.time.sleep
 
     def pause(seconds):
-        return calls.pop(0)() if seconds == core._BREAK_SECONDS and calls else sleep(0)
+        return calls.pop(0)() if seconds == slices._BREAK_SECONDS and calls else sleep(0)
 
-    monkeypatch.setattr(core, "_SLICE_SECONDS", -1)
-    monkeypatch.setattr(core, "time", type("Time", (), {"sleep": pause, "monotonic": core.time.monotonic}))
+    monkeypatch.setattr(slices, "_SLICE_SECONDS", -1)
+    monkeypatch.setattr(slices, "time", type("Time", (), {"sleep": pause, "monotonic": slices.time.monotonic}))
     return calls
 
 

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 
 from tierkv.clock import LONGEST_SECONDS, Clock, Deadline
+from tierkv.core import slices
 from tierkv.core.activity import Activity
 from tierkv.core.device import DeviceJobs
 from tierkv.core.disk import DiskTier
@@ -39,18 +39,7 @@ from tierkv.settings import Settings
 _log = logging.getLogger("tierkv")
 _LONGEST_NAP, _OWN_NAP = 0.25, 0.05
 _MAX_PREFETCHES = 256
-_SLICE_SECONDS, _BREAK_SECONDS = 0.0003, 0.00002
 _LENT_SECONDS = 2.0  # That a flush waits for copies which other processes are making.
-
-
-def _slice(steps: Iterator[int]) -> tuple[int, bool]:
-    """The sum of the steps of one slice of time, and whether they were the last."""
-    total, end = 0, time.monotonic() + _SLICE_SECONDS
-    for count in steps:
-        total += count
-        if time.monotonic() > end:
-            return total, False
-    return total, True
 
 
 class Core:
@@ -135,16 +124,7 @@ class Core:
             self.in_slices(self.directory.deleting_idle)
 
     def in_slices(self, begin: Callable[[], Iterator[int]]) -> int:
-        """Adds up the steps of a long job, and lets others have the lock and the GIL between them."""
-        with self.lock:
-            total, is_over = _slice(steps := begin())
-        while not is_over:
-            time.sleep(_BREAK_SECONDS)
-            with self.lock:
-                more, is_over = _slice(steps)
-                total += more
-                self.wake_writer()
-        return total
+        return slices.run(self.lock, begin, self.wake_writer)
 
     @property
     def pins(self) -> Pinning:
@@ -176,7 +156,7 @@ class Core:
     def pump(self) -> None:
         """Notes what has ended and starts what can start. It calls CUDA, so it is only for a caller's thread."""
         with self.lock:
-            _slice(self.directory.pins.expiring())
+            slices.one(self.directory.pins.expiring())
             if self.disk:
                 self.disk.check_stalls()
             if gpu := None if self.capturing() else self.gpu:
@@ -285,7 +265,11 @@ class Core:
     ) -> int:
         """Removes a prefix, or else all of a model and a tenant, where None is any. `shared` is from that tier too."""
         directory, remote = self.directory, self.remote if shared else None
-        with remote.barring_pulls(prefix, model, tenant) if remote else contextlib.nullcontext():
+        with contextlib.ExitStack() as barring:
+            if self.disk:
+                barring.enter_context(self.disk.barring_joins(self.timeout))
+            if remote:
+                barring.enter_context(remote.barring_pulls(prefix, model, tenant))
             count = self.in_slices(
                 lambda: directory.deleting_prefix(prefix) if prefix else directory.deleting_scope(model, tenant)
             )

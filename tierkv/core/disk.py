@@ -1,5 +1,6 @@
 """The disk tier: opens its folders, changes their caps, and closes it."""
 
+import contextlib
 import logging
 import math
 import threading
@@ -29,7 +30,7 @@ from tierkv.disk.codec import Geometry
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shelf import Shelf
 from tierkv.disk.workers import Workers
-from tierkv.errors import ConfigError
+from tierkv.errors import ConfigError, DiskError
 from tierkv.layout import Group
 from tierkv.results import DriveStats
 from tierkv.settings import Settings
@@ -64,6 +65,7 @@ class DiskTier:
         self._seals, self.drives = Seals(settings.encryption_keys), Drives(core)
         self._shapes: dict[int, Geometry] = {}
         self._changing = threading.Lock()
+        self._deletions = 0  # In progress.
         self._encoders: Workers | None = None
         for path in (path for path in settings.paths if "," in str(path)):
             _log.warning("%s has a comma, and is taken as one folder. For several, give a list or repeat --path.", path)
@@ -186,6 +188,8 @@ class DiskTier:
         """
         core, caps = self._core, _absolute(caps)
         with self._changing:
+            with core.lock:
+                core.lock.wait_for(lambda: not self._deletions)
             shelves = {shelf.folder.path: shelf for shelf in self.drives.shelves}
             changed = {shelves[path]: cap for path, cap in caps.items() if path in shelves and cap is not None}
             budgets = {shelf: shelf.budget_for(cap) for shelf, cap in changed.items()}
@@ -216,6 +220,21 @@ class DiskTier:
                 for drive in self.drives.all:
                     drive.writer.ticket()
         core.pins.load_restored([pin for pin in restored if pin])
+
+    @contextlib.contextmanager
+    def barring_joins(self, seconds: float) -> Iterator[None]:
+        """Goes round a deletion, which would miss the blocks of a folder that is half way in."""
+        if not self._changing.acquire(timeout=Deadline(seconds).left):
+            raise DiskError("A folder is being added to the disk tier, so nothing was deleted. Try again.")
+        with self._core.lock:
+            self._deletions += 1
+        self._changing.release()
+        try:
+            yield
+        finally:
+            with self._core.lock:
+                self._deletions -= 1
+                self._core.lock.notify_all()
 
     def _check_pins(self, budgets: Mapping[Shelf, Budget], cap: int) -> None:
         directory, room = self._core.directory, sum(budget.record_bytes for budget in budgets.values())

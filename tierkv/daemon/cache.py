@@ -55,9 +55,10 @@ class Cache:
         if model is None:
             self.on_forget(list(tenants))
         with self.core.call() as core:
-            count, others = core.delete(None, model, tenants[0]), list(dict.fromkeys(tenants[1:]))
-            known = self.catalog.tenants() if others and not core.remote else others
-            return count + sum(core.delete(None, model, tenant) for tenant in others if tenant in known)
+            if core.remote:  # It must be told each name. An account goes last, or its users would be counted twice.
+                return sum(core.delete(None, model, tenant) for tenant in reversed(dict.fromkeys(tenants)))
+            count, known = core.delete(None, model, tenants[0]), self.catalog.tenants() if tenants[1:] else ()
+            return count + sum(core.delete(None, model, tenant) for tenant in set(tenants[1:]) if tenant in known)
 
     def resize(self, disk_bytes: int) -> None:
         """Tenants' quotas add up to less than the tier, so that none can push out another's blocks. That must hold."""

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,6 +64,7 @@ class Session:
         self._loads: dict[int, _Load] = {}
         self._lent: dict[int, Callable[[bool], None]] = {}
         self._numbers, self._saving_bytes = itertools.count(), 0
+        self._own = Counter[str]()  # This engine's part of the core's counts.
         self._follower: Follower | None = None
         self._holders, self._holding = 1, threading.Lock()
         self._on_tokens: Callable[[int, int], None] = lambda requested, hit: None
@@ -112,6 +114,10 @@ class Session:
         own = self._requests[request]
         return explanation_to_json(self._core.explain(own.prefix, own.found()))
 
+    def _count(self, **increments: int) -> None:
+        self._own.update(increments)
+        self._core.count(**increments)
+
     def _lend(self, batch: list[Placed], ending: Callable[[bool], None]) -> Lent:
         self._lent[number := next(self._numbers)] = ending
         return number, pack_batch(batch)
@@ -119,7 +125,7 @@ class Session:
     def end(self, batches: list[tuple[int, bool]], failed_copies: int = 0) -> None:
         for number, ok in batches:
             self._lent.pop(number)(ok)
-        self._core.count(device_errors=failed_copies)
+        self._count(device_errors=failed_copies)
         self._core.pump()
 
     # Loads.
@@ -166,6 +172,7 @@ class Session:
         if tokens:
             self._core.activity.note_load(by_tier := own.load.count(tokens), own.start)
             self._on_tokens(0, sum(by_tier.values()))
+            self._own.update({f"{tier}_hit_tokens": count for tier, count in by_tier.items()})
 
     # Saves.
 
@@ -183,7 +190,7 @@ class Session:
                 batches.append(self._lend(batch, partial(self._saved, own, put, batch, nbytes, start)))
         finally:
             settled = put.close()
-            self._core.count(stored_blocks=put.progress.stored)
+            self._count(stored_blocks=put.progress.stored)
         own.declined_at = settled if put.progress.declined else None
         return settled, batches
 
@@ -214,7 +221,7 @@ class Session:
         prefix, was_declined = self._requests[request].prefix, self._requests[request].declined_at is not None
         if self._core.recorder and computed:
             self._core.recorder.record_put(prefix, hints["low"], prompt_tokens, hints.get("ending"))
-        self._core.count(dropped_blocks=0 if was_declined else max(0, computed - settled) // prefix.step)
+        self._count(dropped_blocks=0 if was_declined else max(0, computed - settled) // prefix.step)
         # Each offer made only its own blocks recent. This puts the sequence's head back above its tail.
         if settled or was_declined:
             offer = Offer(prefix, [()] * len(prefix.chains), **hints, stage=Stage.FINISH, retention=self._retention)
@@ -231,7 +238,7 @@ class Session:
         return b"".join(self._feed.watch(self._follower, split_keys(keys))).hex()
 
     def stats(self) -> dict[str, Any]:
-        return figures(self._core, gather_stats(self._core, ends_pins=False))
+        return figures(self._core, gather_stats(self._core, ends_pins=False)) | {"own": dict(self._own)}
 
     def close(self) -> None:
         """The scheduler has gone. It must still `leave`."""

@@ -43,14 +43,14 @@ class _Forwarding(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.channels: set[Channel] = set()
+        self._sending = threading.Lock()
 
     def emit(self, record: logging.LogRecord) -> None:
         for channel in list(self.channels):
             self.say(channel, ["log", [record.levelno, self.format(record)]])
 
     def say(self, channel: Channel, message: object) -> None:
-        assert self.lock is not None
-        with self.lock, contextlib.suppress(OSError):
+        with self._sending, contextlib.suppress(OSError):
             if len(channel.unsent) < _MOST_UNSENT:
                 channel.queue(message)
             channel.send_some()

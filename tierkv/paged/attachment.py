@@ -24,14 +24,14 @@ _stuck: list[object] = []  # What a device may still be copying to, which must s
 
 
 class Attachment:
-    """Use `host` and `mover` with the `lock` held. They are None until the memory is ready, and once it has gone.
+    """Use `host` and `mover` with the `turn` taken. They are None until the memory is ready, and once it has gone.
 
     A daemon's memory is attached by a thread, which keeps a connection open for as long as this worker may copy. The
     daemon gives none of the session's room to others until then. When the daemon dies, the thread lets its memory go.
     """
 
     def __init__(self, arena: Arena, device: Device | None, tables: PageTables, seconds: float) -> None:
-        self.lock = threading.Lock()
+        self.turn = threading.Lock()
         self.host: torch.Tensor | None = None
         self.mover: PageMover | None = None
         self._arena, self._device, self._tables = arena, device, tables
@@ -60,7 +60,7 @@ class Attachment:
             mover.lock_pages(nbytes)
         elif self._device:
             mover = PageMover(self._device, mapped.tensor, self._tables, min(self._arena.step_bytes, nbytes), nbytes)
-        with self.lock:
+        with self.turn:
             self.host, self.mover = None if self._is_closed else mapped.tensor, mover
 
     def _attend(self) -> None:
@@ -83,7 +83,7 @@ class Attachment:
 
     def _let_go(self) -> bool:
         """False if copies may still be running."""
-        with self.lock:
+        with self.turn:
             mover, self.mover, self.host = self.mover, None, None
             if mover and not mover.close(DEVICE_SECONDS):
                 _stuck.append((mover, self._channel))
@@ -91,7 +91,7 @@ class Attachment:
         return True
 
     def poll(self) -> None:
-        with self.lock:
+        with self.turn:
             if self.mover and self.mover.busy:
                 self.mover.poll()
 
@@ -100,7 +100,7 @@ class Attachment:
         atexit.unregister(self.close)
         if self._pid != os.getpid():
             return
-        with self.lock:
+        with self.turn:
             self._is_closed, self.host = True, None
             is_idle = not self.mover or self.mover.drain(DEVICE_SECONDS)
         if not self._arena.session:

@@ -91,7 +91,7 @@ class PagedWorker:
             return
         numbers = [task.number for task in tasks]
         try:
-            with attachment.lock:
+            with attachment.turn:
                 if attachment.host is not None:
                     pieces = [piece for task in tasks for piece in self._pieces(task, attachment.host)]
                     self._running.append((numbers, self._copy(is_load, pieces)))
