@@ -23,7 +23,8 @@ test-slow: $(VENV)/.test
 # The engines' dependencies clash, and most of them are for a GPU. So each has an environment of its own, with only
 # the packages in its list. They are kept outside the checkout, since they take minutes to make.
 ENGINES ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tierkv-engines
-ENGINE = PYTHONPATH=$(CURDIR) VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 PATH=$(ENGINES)/$(1)/bin:$$PATH $(ENGINES)/$(1)/bin/python
+# Each has its own cache of compiled loops too. Two versions of numba with one cache would keep overwriting each other's.
+ENGINE = PYTHONPATH=$(CURDIR) NUMBA_CACHE_DIR=$(ENGINES)/$(1)/numba VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 PATH=$(ENGINES)/$(1)/bin:$$PATH $(ENGINES)/$(1)/bin/python
 
 SCHEDULER_TESTS = $(addprefix tests/engines/test_vllm_,scheduler.py keys.py flagship.py watching.py) tests/engines/test_extras.py
 

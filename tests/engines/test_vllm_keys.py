@@ -174,7 +174,7 @@ def test_pages_of_one_size_share_a_key_only_if_their_format_is_the_same(start, m
     assert (changed, loaded(start(kinds=kinds))) == (hit, 192)
 
 
-def test_another_number_of_ranks_other_weights_or_another_replica_miss(start):
+def test_another_number_of_ranks_or_other_weights_miss_and_another_replica_hits(start):
     def second_replica(config):
         config.parallel_config.data_parallel_index = 1
 
@@ -183,8 +183,8 @@ def test_another_number_of_ranks_other_weights_or_another_replica_miss(start):
 
     loaded(start(tp=2))
     others = [{}, {"pp": 2}, {"tp": 2, "kinds": ("fp8",)}, {"tp": 2, "extra": {"fingerprint": "new"}}]
-    others += [{"tp": 2, "tweak": second_replica}, {"tp": 2, "tweak": other_rope}]
-    assert [loaded(start(**options)) for options in (*others, {"tp": 2})] == [0] * 6 + [192]
+    others += [{"tp": 2, "tweak": other_rope}, {"tp": 2, "tweak": second_replica}]
+    assert [loaded(start(**options)) for options in (*others, {"tp": 2})] == [0] * 5 + [192] * 2
 
 
 def test_the_shares_of_context_parallel_ranks_are_part_of_the_key(start):

@@ -1,7 +1,6 @@
 """One trace through a real vLLM with tierkv, and through `tierkv plan`."""
 
 import json
-import os
 import subprocess
 from itertools import islice
 
@@ -9,6 +8,7 @@ import pytest
 
 from tests.engines.tiny_models import HEAD_WIDTH, ITEM_BYTES, LAYERS, PAGE_TOKENS, Deployment, make_model, random_prompt
 from tests.engines.vllm_server import stats, tierkv_config
+from tests.support.servers import own_python
 from tests.support.traffic import Traffic
 from tests.support.waiting import wait_for
 
@@ -38,7 +38,7 @@ def test_the_plan_has_the_hit_tokens_of_a_real_engine(tmp_path, launchers):
     (trace := tmp_path / "trace.jsonl").write_text("".join(json.dumps(prompt) + "\n" for prompt in prompts()))
     flags = f"--machines 1 --gpus 1 --engine-cache {ENGINE_PAGES * PAGE_BYTES} --host {host} --disk 0 --json"
     flags += f" --admission learned --block-tokens {PAGE_TOKENS}"
-    command = [os.environ["TIERKV_TEST_PYTHON"], "-m", "tierkv", "plan", trace, "--model", tmp_path / "model"]
+    command = [*own_python(), "-m", "tierkv", "plan", trace, "--model", tmp_path / "model"]
     plan = json.loads(subprocess.check_output([*command, *flags.split()]))
     print(f"vLLM hit {hits:,} tokens, {loaded:,} of them in tierkv. The plan: {plan['hit_tokens_by_source']}")
     assert plan["hit_tokens"] == pytest.approx(hits, rel=0.02)

@@ -59,6 +59,12 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
+def own_python():
+    """The command for the project's own Python. From an engine's environment, that has another cache for numba."""
+    other = os.environ.get("TIERKV_TEST_PYTHON")
+    return ["env", "--unset=NUMBA_CACHE_DIR", other] if other else [sys.executable]
+
+
 class Server:
     """It comes back on the same ports and with the same data after `kill`."""
 
@@ -118,7 +124,7 @@ class Tierkv(Server):
         [self.port] = free_ports(1)
         self.url, folder = f"http://{HOST}:{self.port}", folder / "service"
         folder.mkdir()
-        command = [os.environ.get("TIERKV_TEST_PYTHON", sys.executable), "-m", "tierkv", "serve", "--port", self.port]
+        command = [*own_python(), "-m", "tierkv", "serve", "--port", self.port]
         super().__init__(folder, [*command, "--path", "cache", "--host", "16MiB", "--disk", "64MiB"])
 
     def ping(self):
