@@ -74,7 +74,7 @@ class Server:
     def start(self):
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(self._command, cwd=self.folder, stdout=log, stderr=log)
-        wait_for(self._is_up)
+        wait_for(self._is_up, seconds=280)  # A first start of tierkv compiles its loops, maybe on a busy machine.
         return self
 
     def _is_up(self):

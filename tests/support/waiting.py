@@ -6,8 +6,8 @@ import time
 _GIVE_UP = 60
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + _GIVE_UP
+def wait_for(condition, seconds=_GIVE_UP):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
