@@ -75,6 +75,10 @@ class Prefix:
     def whole_tokens(self) -> int:
         return self.tokens - self.tokens % self.step
 
+    def whole_within(self, limit: int | None) -> int:
+        """The longest hit that it could have, of `limit` tokens at most."""
+        return self.whole_tokens if limit is None else min(self.whole_tokens, limit - limit % self.step)
+
 
 def digest(*fields: bytes | str | int) -> bytes:
     """A hash of the fields in which no value can pass for its neighbour: each is preceded by its length."""

@@ -32,6 +32,10 @@ class Hit:
     by_tier: dict[str, int]
 
 
+def miss() -> Hit:
+    return Hit(0, dict.fromkeys(TIER_NAMES, 0))
+
+
 @dataclass(frozen=True)
 class Loaded(Hit):
     """A hit with its KV: a tensor, or a tuple with an entry per group if the layout was given `groups`."""

@@ -12,12 +12,12 @@ from tierkv.connector.transformers.probe import Engine
 from tierkv.connector.transformers.request import Request
 from tierkv.connector.transformers.stores import Store
 from tierkv.connector.transformers.workspace import append_in_place
-from tierkv.results import TIER_NAMES, Hit
+from tierkv.results import Hit, miss
 from tierkv.sizes import MIB
 
 _BUFFER_BYTES = 256 * MIB  # The most of new KV to gather for one `put`, and of snapshots to keep waiting for one.
 
-MISS = Hit(0, dict.fromkeys(TIER_NAMES, 0))
+MISS = miss()
 Snapshots = dict[int, list[torch.Tensor]]
 
 

@@ -2,13 +2,13 @@ import csv
 import gzip
 import json
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from tests.planner.traces import BLOCK, mooncake, reference_hits, sessions
+from tests.support.browser import needs_chromium, shown
 from tests.traces.test_tokens import TEMPLATE, saved_tokenizer
 from tierkv.cli.main import main
 from tierkv.planner import progress
@@ -184,21 +184,12 @@ def test_what_cannot_be_done_is_said(flags, message, capsys, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
+@needs_chromium
 def test_the_report_stands_alone_fits_a_phone_and_keeps_names_as_text(folder):
-    from playwright.sync_api import sync_playwright
-
     name = "<img src=x>.jsonl"
     (folder / "trace.jsonl").rename(name)
     assert main(["plan", name, "--html", "report.html"]) == 0
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags) as browser,
-    ):
-        page, fetched = browser.new_page(viewport={"width": 360, "height": 700}), []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(url := (folder / "report.html").as_uri())
+    with shown(url := (folder / "report.html").as_uri(), width=360) as (page, fetched):
         assert (fetched, page.evaluate("document.documentElement.scrollWidth")) == ([url], 360)
         assert name in page.inner_text("body")
         assert page.locator("polyline").bounding_box()["width"] > 200

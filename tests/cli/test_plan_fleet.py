@@ -2,13 +2,13 @@ import csv
 import json
 import re
 import shlex
-import shutil
 
 import pytest
 
 from tests.cli.test_plan import CHAINS, TOKEN, folder, plan  # noqa: F401
 from tests.planner.flagships import FLAGSHIPS
 from tests.planner.traces import BLOCK, mooncake, reference_hits
+from tests.support.browser import needs_chromium, shown
 from tierkv.cli.main import main
 from tierkv.settings import Settings
 
@@ -122,19 +122,10 @@ def test_what_cannot_be_done_is_said(flags, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
+@needs_chromium
 def test_the_report_has_the_options_side_by_side(plan, folder):
-    from playwright.sync_api import sync_playwright
-
     found = plan(*BUSY, "--shared", "valkey", "--html", "report.html")
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags) as browser,
-    ):
-        page, fetched = browser.new_page(viewport={"width": 1000, "height": 700}), []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(url := (folder / "report.html").as_uri())
+    with shown(url := (folder / "report.html").as_uri(), width=1000) as (page, fetched):
         cells = page.locator("tr", has_text="Input tokens hit").locator("td").all()[3:]
         assert [cell.inner_text() for cell in cells] == [f"{option['hit_ratio']:.1%}" for option in found["options"]]
         boxes = [cell.bounding_box() for cell in cells]

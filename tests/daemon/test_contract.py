@@ -11,12 +11,7 @@ from tierkv import connect
 from tierkv.service.server import open_server
 from tierkv.service.settings import parse
 
-# The one test left out moves blocks between a GPU tier and its caller's device, which no client can.
-globals().update(
-    (name, test)
-    for name, test in vars(test_contract).items()
-    if name.startswith("test_") and "gpu_rig" not in test.__code__.co_varnames
-)
+globals().update(test_contract.for_clients())
 
 
 class DaemonRig(CpuRig):

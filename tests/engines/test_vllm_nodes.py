@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import time
 
 import pytest
@@ -13,6 +12,7 @@ from tests.engines.test_vllm_server import TRACED
 from tests.engines.tiny_models import HIT, PAGE_TOKENS, PROMPT, make_model
 from tests.engines.vllm_server import Server, cache_of, stats, tierkv_config
 from tests.support.daemons import kill_daemon
+from tests.support.servers import free_ports
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(os.geteuid(), reason="namespaces need root")]
@@ -26,8 +26,7 @@ def nodes(tmp_path, launchers):
 
     @contextlib.contextmanager
     def start(*flags):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        [port] = free_ports(1)
         flags += ("--dtype", "bfloat16", "--skip-tokenizer-init", "--return-tokens-as-token-ids")
         flags += ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port)
 

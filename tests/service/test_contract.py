@@ -8,12 +8,7 @@ from tests.store import test_contract
 from tests.support.rigs import CpuRig
 from tests.support.service import serving
 
-# The one test left out moves blocks between a GPU tier and its caller's device, which no client can.
-globals().update(
-    (name, test)
-    for name, test in vars(test_contract).items()
-    if name.startswith("test_") and "gpu_rig" not in test.__code__.co_varnames
-)
+globals().update(test_contract.for_clients())
 
 
 class ServiceRig(CpuRig):

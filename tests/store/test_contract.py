@@ -232,3 +232,12 @@ def test_inference_mode_and_the_default_device_make_no_difference(cpu, tmp_path)
         found = store.get(tokens), store.get(tokens, out=out)
     for tensor in found:
         assert_same(tensor, kv)
+
+
+def for_clients():
+    """By name. The one test left out moves blocks between a GPU tier and its caller's device, which no client can."""
+    return {
+        name: test
+        for name, test in globals().items()
+        if name.startswith("test_") and "gpu_rig" not in test.__code__.co_varnames
+    }

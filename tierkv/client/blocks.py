@@ -10,9 +10,9 @@ from tierkv.client import wire
 from tierkv.client.incoming import Incoming
 from tierkv.client.transport import Reader, Transport
 from tierkv.errors import ClosedError, ServiceError
-from tierkv.keys import Media, Slot, Tokens, check_media, check_name, token_array
+from tierkv.keys import Media, Slot, Tokens, check_name, token_array
 from tierkv.layout import Layout
-from tierkv.results import TIER_NAMES, Hit
+from tierkv.results import Hit, miss
 from tierkv.store.arguments import seconds_of
 
 SLOW_SECONDS = 12.0  # The service's own default limit, and a little more.
@@ -46,11 +46,8 @@ class BlockClient:
         head = {"layout": self._described, "tokens": len(array), "tenant": check_name("tenant", tenant)}
         if check_name("adapter", adapter):
             head["adapter"] = adapter
-        if hashes := check_media(media):
-            head["media"] = {
-                int(at): (value if isinstance(value, bytes) else value.encode(errors="surrogatepass")).hex()
-                for at, value in hashes.items()
-            }
+        if hashes := wire.media_to_json(media):
+            head["media"] = hashes
         return head | more, array.tobytes()
 
     def _try(self, route: str, *body: Any, read: Reader[_Read], **options: Any) -> _Read | None:
@@ -66,7 +63,7 @@ class BlockClient:
 
     def _try_hit(self, route: str, question: tuple[dict[str, Any], bytes], **options: Any) -> Hit:
         read = partial(wire.hit_from_json, most=question[0]["tokens"])
-        return self._try(route, *question, read=read, **options) or _miss()
+        return self._try(route, *question, read=read, **options) or miss()
 
     def _write_blocks(
         self,
@@ -109,7 +106,7 @@ class BlockClient:
                 response = stack.enter_context(self._transport.stream("POST", "/load", *question))
                 hit = self._announced(response, min(question[0]["tokens"], 2**32 if limit is None else limit), have)
             except ServiceError:
-                yield _miss(), self._receive(None, [])
+                yield miss(), self._receive(None, [])
                 return
             yield hit, self._receive(response, wire.hit_slots(self.layout.groups, hit.tokens, have))
 
@@ -134,7 +131,3 @@ class BlockClient:
         transport, self._open_transport = self._open_transport, None
         if transport:
             transport.close()
-
-
-def _miss() -> Hit:
-    return Hit(0, dict.fromkeys(TIER_NAMES, 0))

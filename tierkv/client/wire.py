@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tierkv.errors import InputError
 from tierkv.expiry import Expiry, Sliding, Until
-from tierkv.keys import Chain, Kind, Slot
+from tierkv.keys import Chain, Kind, Media, Slot, check_media
 from tierkv.layout import Attention, Group, Latent, Layout, Recurrent
 from tierkv.results import TIER_NAMES, DriveStats, Explanation, Hit, Pin, Reason, Stats, TierStats
 
@@ -86,6 +86,13 @@ def expiry_from_json(given: Mapping[str, Any] | None) -> Expiry | None:
 
 def pin_from_json(pin: Mapping[str, Any]) -> Pin:
     return _build(Pin, pin, expiry=expiry_from_json(pin["expiry"]), expires_at=_time(pin["expires_at"]))
+
+
+def media_to_json(media: Media | None) -> dict[int, str]:
+    return {
+        int(at): (value if isinstance(value, bytes) else value.encode(errors="surrogatepass")).hex()
+        for at, value in check_media(media).items()
+    }
 
 
 def count_from_json(name: str, answer: Mapping[str, Any], most: int = 2**63) -> int:

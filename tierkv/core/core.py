@@ -241,7 +241,7 @@ class Core:
 
     def note_miss(self, prefix: Prefix, tokens: int, limit: int | None = None) -> None:
         """Counts the reason, if a hit of `tokens` is a block or more short of the prefix and of `limit`."""
-        wanted = prefix.whole_tokens if limit is None else min(prefix.whole_tokens, limit - limit % prefix.step)
+        wanted = prefix.whole_within(limit)
         if tokens < wanted:
             with self.lock:
                 why = matching.shortfall(self.directory.placement, prefix, tokens - tokens % prefix.step, wanted)

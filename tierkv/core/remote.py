@@ -52,8 +52,7 @@ class RemoteTier:
 
     def search(self, prefix: Prefix, limit: int | None = None) -> Search | None:
         """Starts a lookup, unless the answer could add nothing. It does not wait."""
-        limit = prefix.whole_tokens if limit is None else min(prefix.whole_tokens, limit - limit % prefix.step)
-        limit = self._fitting(prefix, limit)
+        limit = self._fitting(prefix, prefix.whole_within(limit))
         with self._core.lock:
             worthwhile = self._readable(prefix) and match(prefix, self._directory.index.stored, limit) < limit
         return Search(self._link, prefix, limit) if worthwhile else None

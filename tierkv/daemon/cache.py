@@ -64,12 +64,12 @@ class Cache:
         """Tenants' quotas add up to less than the tier, so that none can push out another's blocks. That must hold."""
         quotas = sum(account["quota_bytes"] for account in self.catalog.accounts().values())
         with self.core.call() as core:
-            if core.disk and disk_bytes < min(quotas / _QUOTAS_OF_A_CAP, sum(core.disk.caps.values())):
+            if not core.disk:
+                raise InputError("This cache has no disk tier, so there is none to resize.")
+            if disk_bytes < min(quotas / _QUOTAS_OF_A_CAP, sum(core.disk.caps.values())):
                 raise InputError(
                     f"The tenants' quotas take {format_size(quotas)}. Lower those, and restart the service."
                 )
-            if not core.disk:
-                raise InputError("This cache has no disk tier, so there is none to resize.")
             core.disk.resize(disk_bytes)
 
     def pack(self, frames: Frames, labels: list[Label]) -> bytes:

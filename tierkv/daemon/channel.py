@@ -115,7 +115,7 @@ class Channel:
         while len(unread) < 4 or len(unread) < (end := 4 + int.from_bytes(unread[:4], "little")):
             if len(unread) >= 4 and int.from_bytes(unread[:4], "little") > _MOST_BYTES:
                 raise ConnectionError("it does not speak tierkv's protocol")
-            while self.unsent and self._await(select.POLLIN | select.POLLOUT, deadline) and not self._readable.poll(0):
+            while self.unsent and self._await(select.POLLIN | select.POLLOUT, deadline) and self.is_quiet():
                 self.send_some()
             if deadline and not self._await(select.POLLIN, deadline):
                 raise TimeoutError("it did not answer in time")

@@ -8,6 +8,7 @@ import hmac
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -73,7 +74,7 @@ class Door:
             try:
                 connection = self._listener.accept()[0]
             except OSError:
-                threading.Event().wait(0.1)
+                time.sleep(0.1)
                 continue
             if self._room.acquire(blocking=False):
                 threading.Thread(target=self._admit, args=(connection,), name="tierkv-door", daemon=True).start()

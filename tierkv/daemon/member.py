@@ -113,9 +113,11 @@ class Member:
 
     def _last_words(self) -> str:
         output, self._output = self._output, None
-        with output or contextlib.nullcontext():
-            size = os.fstat(output.fileno()).st_size if output else 0
-            return os.pread(output.fileno(), 2000, max(0, size - 2000)).decode(errors="replace") if output else ""
+        if not output:
+            return ""
+        with output:
+            size = os.fstat(output.fileno()).st_size
+            return os.pread(output.fileno(), 2000, max(0, size - 2000)).decode(errors="replace")
 
     def _join(self, is_again: bool = False) -> Channel:
         deadline, starts, self._doubt = Deadline(_WAITING_SECONDS), 0, Deadline(_DOUBT_SECONDS)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tierkv.client.wire import media_to_json
 from tierkv.directory.matching import Piece, Placed
 from tierkv.directory.tier import HOST, Tier
-from tierkv.keys import KEY_BYTES, Media, Prefix, Tokens, check_media, token_array
+from tierkv.keys import KEY_BYTES, Media, Prefix, Tokens, token_array
 from tierkv.spans import Span, Spans
 
 Row = list[int]  # A block's end, chain and number, and then the offset and the length of each of its spans.
@@ -30,10 +31,7 @@ def split_keys(text: str) -> list[bytes]:
 
 def pack_prompt(tokens: Tokens, tenant: str = "", adapter: str = "", media: Media | None = None) -> dict[str, Any]:
     """For the rarer calls, whose keys the daemon makes."""
-    hashes = [
-        [at, (value if isinstance(value, bytes) else value.encode(errors="surrogatepass")).hex()]
-        for at, value in check_media(media).items()
-    ]
+    hashes = list(media_to_json(media).items())
     ids = base64.b64encode(token_array(tokens).tobytes()).decode()
     return {"tokens": ids, "tenant": tenant, "adapter": adapter, "media": hashes}
 

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,7 @@ class Server:
             except TimeoutError:
                 pass
             except OSError:  # It is closing, or out of descriptors.
-                threading.Event().wait(0 if self._is_closing else _TICK_SECONDS)
+                time.sleep(0 if self._is_closing else _TICK_SECONDS)
             if self._file and not self._is_closing and not os.path.lexists(self._path):
                 self._bind_again(self._file.st_mode & 0o777)
             if cache := self.cache:  # What callers keep going, when there are none.
@@ -101,13 +102,16 @@ class Server:
             channel.close()
 
     def _serve(self, channel: Channel) -> None:
-        calls: list[Calls] = []
+        calls: Calls | None = None
         try:
             while True:
                 wants_answer, name, *arguments = channel.receive()
                 try:
-                    method = calls[0]._find(name) if calls else None
-                    answer = [None, method(*arguments) if method else self._open(channel, calls, name, *arguments)]
+                    if calls:
+                        value = calls._find(name)(*arguments)
+                    else:
+                        calls, value = self._open(channel, name, *arguments)
+                    answer = [None, value]
                 except Error as error:
                     answer = [type(error).__name__, str(error)]
                 if wants_answer:
@@ -121,30 +125,32 @@ class Server:
                 channel.socket.shutdown(socket.SHUT_WR)
                 channel.await_end()
             if calls and not self._is_closing:
-                calls[0]._end()
+                calls._end()
         finally:
             channel.close()
             del self._threads[channel]
 
-    def _open(self, channel: Channel, calls: list[Calls], name: str, version: object = None, *arguments: Any) -> Any:
+    def _open(self, channel: Channel, name: str, version: object = None, *arguments: Any) -> tuple[Calls | None, Any]:
+        """What serves the connection from now on, if it has said hello, and the answer."""
         if version != VERSION:
             raise ConfigError(
                 f"The daemon speaks version {VERSION} of its protocol, and this tierkv speaks {version}. "
                 "Install the same release for both, or stop every engine on the folder so that the daemon ends."
             )
         if name == "join" and self._on_join:
-            return self._on_join(channel, *arguments)
+            self._on_join(channel, *arguments)
+            return None, None
         if name == "take":
-            return self._start(socket.socket(fileno=channel.take_descriptor()))
+            self._start(socket.socket(fileno=channel.take_descriptor()))
+            return None, None
         if name == "join":
             raise ConfigError(f"{self._path} belongs to another process. To use it, give unix://{self._path} as path.")
         if name != "hello":
             raise InputError(f"A connection must begin with hello, not {name!r}.")
         if not self.cache:
             raise ServiceError("The daemon is still opening its folders.")
-        answer = (own := Calls(self.cache, channel, lambda: self._is_closing))._greet(*arguments)
-        calls.append(own)
-        return answer
+        calls = Calls(self.cache, channel, lambda: self._is_closing)
+        return calls, calls._greet(*arguments)
 
     def close(self, keep: Channel | None = None) -> None:
         """What is lent stays lent: those who have it may not have noticed, so it must never go to another."""

@@ -217,8 +217,9 @@ class Session:
             own.pushed = max(own.pushed, *ends)
 
     def finish(self, request: int, prompt_tokens: int, computed: int, settled: int, hints: dict[str, Any]) -> None:
-        self._count_lookup(self._requests[request])
-        prefix, was_declined = self._requests[request].prefix, self._requests[request].declined_at is not None
+        own = self._requests[request]
+        self._count_lookup(own)
+        prefix, was_declined = own.prefix, own.declined_at is not None
         if self._core.recorder and computed:
             self._core.recorder.record_put(prefix, hints["low"], prompt_tokens, hints.get("ending"))
         self._count(dropped_blocks=0 if was_declined else max(0, computed - settled) // prefix.step)
@@ -226,7 +227,7 @@ class Session:
         if settled or was_declined:
             offer = Offer(prefix, [()] * len(prefix.chains), **hints, stage=Stage.FINISH, retention=self._retention)
             Put(self._core, offer).close()
-            if not self._requests[request].pushed:  # It had nothing new, so it has not yet asked the shared tier.
+            if not own.pushed:  # It had nothing new, so it has not yet asked the shared tier.
                 self._core.offer(prefix, settled)
         self._core.pump()
 

@@ -129,9 +129,11 @@ class Shares:
 
     def _own_name(self, path: str, seen: list[int] | None) -> Path:
         """An engine may know a folder by another name, through a link or in another container."""
+        if not seen:
+            return Path(path)
         known = [folder for share in self._shares.values() for folder in share.paths]
-        for folder in (*known, Path(path)) if seen else (Path(path),):
-            if not seen or identity(folder) == seen:
+        for folder in (*known, Path(path)):
+            if identity(folder) == seen:
                 return folder
         raise ConfigError(
             f"The daemon, which another engine started, does not see the folder {path}. Mount it for both."

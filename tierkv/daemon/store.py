@@ -19,7 +19,7 @@ from tierkv.errors import ConfigError, ServiceError
 from tierkv.expiry import Expiry
 from tierkv.keys import KeyMaker, Media, Tokens
 from tierkv.layout import Layout
-from tierkv.results import TIER_NAMES, Explanation, Hit, Loaded, Pin, Priority, Stats
+from tierkv.results import Explanation, Hit, Loaded, Pin, Priority, Stats, miss
 from tierkv.settings import is_socket
 from tierkv.store import tensors
 from tierkv.store.arguments import FLUSH_SECONDS, check_deletion, seconds_of
@@ -47,7 +47,7 @@ def connect(
 
 
 def _hit(answer: Any) -> Hit:
-    return Hit(*answer) if answer else Hit(0, dict.fromkeys(TIER_NAMES, 0))
+    return Hit(*answer) if answer else miss()
 
 
 class DaemonStore:
@@ -65,7 +65,7 @@ class DaemonStore:
     def greeted(self) -> Self:
         """A daemon that refuses the layout is an error. One that is not there may come up later."""
         with contextlib.suppress(ServiceError):
-            self._pool.call("has_models", [])
+            self._pool.call("layouts")  # Any cheap call, for the greeting that goes before it.
         return self
 
     def __enter__(self) -> Self:

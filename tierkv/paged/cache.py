@@ -25,7 +25,7 @@ from tierkv.paged.opening import Opener
 from tierkv.paged.request import Request
 from tierkv.paged.site import BRIEF_SECONDS, Site, Work
 from tierkv.paged.watch import Watch
-from tierkv.results import TIER_NAMES, Hit, Priority, parse_priority
+from tierkv.results import Hit, Priority, miss, parse_priority
 from tierkv.sizes import parse_size
 
 
@@ -130,7 +130,7 @@ class PagedCache:
         known, request._hit = request._hit, None
         if known and known[0] == (have, len(request.tokens)):
             return known[1]
-        return self._look(request, have, searches=False) or _miss()
+        return self._look(request, have, searches=False) or miss()
 
     def _look(self, request: Request, have: int, searches: bool) -> Hit | None:
         """The longest hit that every machine has. None if that may yet be heard."""
@@ -145,7 +145,7 @@ class PagedCache:
             for standing in request._standings:
                 standing.asked = None
             if silent:
-                return _miss()
+                return miss()
             if searches and not all(is_final for is_final, _, _ in answers):
                 return None
             if len(lengths := {tokens for _, tokens, _ in answers}) == 1 or not min(lengths):
@@ -245,7 +245,3 @@ class PagedCache:
         for site in self._sites:
             site.close()
         self._undo.close()
-
-
-def _miss() -> Hit:
-    return Hit(0, dict.fromkeys(TIER_NAMES, 0))

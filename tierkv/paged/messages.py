@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from tierkv.daemon.door import Ticket
+from tierkv.daemon.member import boot_id
 from tierkv.spans import Spans
 
 
@@ -47,7 +47,7 @@ class Shard:
 
 def this_machine() -> str:
     """Equal in two processes only if they see each other in /proc. The first word is equal if they share a kernel."""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
 
 
 class Section(NamedTuple):

@@ -11,7 +11,6 @@ from tierkv.planner.costs import DAY, GB, Costs, Seconds
 from tierkv.planner.fleet import Fleet, Routed
 from tierkv.planner.passes import Counts, lifetime_hits
 from tierkv.planner.replay import Sizes
-from tierkv.planner.trace import STORES
 from tierkv.sizes import GIB, MAX_BYTES, format_size
 
 SOURCES = ("engine", "host", "disk", "shared")
@@ -77,8 +76,7 @@ class Market:
         self._costs, self._fleet, self._fixed = costs, fleet, fixed
         trace = costs.trace
         self.routed = routed = Routed(trace, costs.setup, fleet)
-        stored = np.asarray(trace.tokens)[np.asarray(trace.flags) & STORES > 0] // trace.block_tokens
-        self._stored_tokens = int(stored.sum(dtype=np.int64)) * trace.block_tokens
+        self._stored_tokens = trace.offered_blocks * trace.block_tokens
         self._distinct_tokens = (len(trace.parents) - 1) * trace.block_tokens
         self._token_bytes = costs.setup.block_bytes(trace).disk / trace.block_tokens
         self._rows = slice(None, None, -(-len(costs.tokens) // _SAMPLE))

@@ -5,13 +5,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from tierkv.errors import ConfigError
 from tierkv.planner.costs import Appraisal, Costs, Work
 from tierkv.planner.curve import Curve
 from tierkv.planner.replay import Outcome, Sizes, replay
-from tierkv.planner.trace import STORES
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB, KIB, MIB
 
@@ -38,8 +35,7 @@ class Search:
         self._costs, self._curve, self._fixed, self._most_host = costs, curve, fixed, most_host
         trace = costs.trace
         self._block_bytes = costs.setup.block_bytes(trace)
-        stored = np.asarray(trace.tokens)[np.asarray(trace.flags) & STORES > 0] // trace.block_tokens
-        self._stored_blocks = int(stored.sum(dtype=np.int64))
+        self._stored_blocks = trace.offered_blocks
         self._gains = (costs.mean_token_seconds - costs.token_read_seconds).tolist()
         self._pays = [costs.break_even(tier) is not None and gain > 0 for tier, gain in enumerate(self._gains)]
 

@@ -119,5 +119,11 @@ class Trace:
         return float(is_end[1:].sum() / max(1, len(is_end) - 1))
 
     @property
+    def offered_blocks(self) -> int:
+        """Those of every row that stores, new or not."""
+        blocks = np.asarray(self.tokens)[np.asarray(self.flags) & STORES > 0] // self.block_tokens
+        return int(blocks.sum(dtype=np.int64))
+
+    @property
     def seconds(self) -> float:
         return self.times[-1]
