@@ -206,7 +206,9 @@ def test_a_producer_only_stores_and_a_consumer_only_loads(start, role, loads, st
 
 @pytest.mark.parametrize(("overlap", "late", "step"), [(False, 0, 2), (False, 1, 3), (True, 0, 3), (True, 1, 4)])
 def test_a_hit_runs_as_soon_as_vllm_has_heard_that_its_copy_ended(start, monkeypatch, overlap, late, step):
-    engine, real, held = start(overlap=overlap), PagedWorker._poll, [Report()] * late
+    for module in ("cache", "site"):  # Else a step goes on without a daemon that is late, and the count is of time.
+        monkeypatch.setattr(f"tierkv.paged.{module}.BRIEF_SECONDS", 20)
+    engine, real, held = start({"timeout": 200}, overlap=overlap), PagedWorker._poll, [Report()] * late
     loaded(engine)
     monkeypatch.setattr(PagedWorker, "_poll", lambda worker: held.append(real(worker)) or held.pop(0))
     assert engine.scheduler.reset_prefix_cache()
