@@ -1,5 +1,6 @@
 """The service as an ASGI application."""
 
+from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -67,7 +68,9 @@ def make_app(hub: Hub, settings: ServiceSettings, gateway: Gateway | None = None
     app.state.gateway = gateway
     if gateway:
         app.include_router(gateway.router)
-        hub.cache.on_forget = gateway.forget
+        hub.cache.delete_beyond = partial(gateway.delete, ["", *settings.tenants])
+        gateway.meter.note_lookup = hub.core.activity.note_lookup
+        app.state.meter.registry.register(gateway.meter)
     for path in _PAGE:
         app.add_route(path, page, include_in_schema=False)
     for kind in (Error, RefusalError, HTTPException, RequestValidationError, ClientDisconnect):

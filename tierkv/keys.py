@@ -26,6 +26,7 @@ Media: TypeAlias = Mapping[int, bytes | str]
 
 KEY_BYTES = 16
 MAX_TOKENS = 2**24
+SALT_JOINT = ":tierkv:"
 ONE_TOKEN = Latent(layers=1, width=1, block_tokens=1)  # The group of blocks that come with their own keys.
 _COMPILED_FROM = 2048  # Tokens. A process that sees only shorter prompts need not load numba.
 
@@ -87,6 +88,12 @@ def digest(*fields: bytes | str | int) -> bytes:
         data = field if isinstance(field, bytes) else str(field).encode(errors="surrogatepass")
         state.update(len(data).to_bytes(8, "little") + data)
     return state.digest()[:KEY_BYTES]
+
+
+def split_salt(salt: str) -> tuple[str, str]:
+    """A gateway's salt has its tenant's part, and then perhaps a client's. The first alone decides who owns a block."""
+    owner, _, within = salt.partition(SALT_JOINT)
+    return (owner, within) if owner and within else (salt, "")
 
 
 def salt_tenant(salt: str) -> str:

@@ -143,10 +143,10 @@ class TierKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.report(receipt)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.finish(request)
+        return self.request_finished_all_groups(request, [block_ids])
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        return self.request_finished(request, block_ids)
+        return False, self._scheduler.finish(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
         return self._side is not None and self._side.busy

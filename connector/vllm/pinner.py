@@ -1,4 +1,4 @@
-"""Makes and releases requests' pins on a thread, since a pin waits for the disk and a step must not."""
+"""Makes requests' pins and deletions on a thread, since those wait for the disk and a step must not."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierkv.connector.vllm.wishes import PinWish
+from tierkv.connector.vllm.wishes import Making, PinWish
 from tierkv.daemon.store import DaemonStore
 from tierkv.errors import Error, PinError
 from tierkv.expiry import Until
@@ -32,11 +32,11 @@ class Pinner:
         self._room = threading.Semaphore(_MAX_WAITING)
 
     def _later(self, work: Callable[[], object]) -> Future[object]:
-        def run() -> None:
+        def run() -> object:
             try:
-                work()
+                return work()
             except Error as error:
-                _log.warning("A request's pin was not made or released: %s", error)
+                _log.warning("A request's pin or deletion has failed: %s", error)
                 raise
             finally:
                 self._room.release()
@@ -60,7 +60,7 @@ class Pinner:
             tokens = tokens[: self._store.lookup(tokens, **scope).tokens]
         self._store.pin(tokens, **pin, **scope)
 
-    def pin(self, tokens: NDArray[np.uint32], scope: dict[str, Any], wish: PinWish) -> tuple[str, Future[object]]:
+    def pin(self, tokens: NDArray[np.uint32], scope: dict[str, Any], wish: PinWish) -> Making:
         """Returns the id that the pin will have, and its making. The same wish for the same prefix renews one pin."""
         pin_id = self._identify(tokens, scope, repr(wish.expiry), str(wish.tier))
         options = {"expiry": wish.expiry, "tier": wish.tier, "pin_id": pin_id}
@@ -87,6 +87,10 @@ class Pinner:
                         self._store.unpin(pin.id)
 
         self._later(work)
+
+    def delete(self, tenant: str) -> Future[object]:
+        """It comes after the pins that were asked for before it, so it ends those too. Its result counts blocks."""
+        return self._later(lambda: self._store.delete(tenant=tenant))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

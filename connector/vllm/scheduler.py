@@ -11,6 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_block_hash, resolve_kv_cache_block_s
 from tierkv.clock import Deadline
 from tierkv.connector.announcement import announce
 from tierkv.connector.vllm.config import Options, describe_model, hashes_look_ahead, lookahead
+from tierkv.connector.vllm.deletions import Deletions
 from tierkv.connector.vllm.events import Events
 from tierkv.connector.vllm.groups import page_groups, recomputes_partly, warn_of_partial_pages
 from tierkv.connector.vllm.identity import Identity, tenant_of
@@ -18,7 +19,7 @@ from tierkv.connector.vllm.messages import Hello, Orders, Receipt
 from tierkv.connector.vllm.metrics import Reporter
 from tierkv.connector.vllm.pinner import Pinner
 from tierkv.connector.vllm.tables import page_tables
-from tierkv.connector.vllm.wishes import Leases, Wishes, answer, read_hints, read_wishes
+from tierkv.connector.vllm.wishes import Leases, Making, Wishes, answer, read_hints, read_wishes
 from tierkv.daemon.store import DaemonStore
 from tierkv.errors import Error
 from tierkv.keys import digest
@@ -43,7 +44,7 @@ class _Tracked:
     loaded_tokens: int = 0
     failed: bool = False
     yields: bool = False
-    pin: tuple[str, Future[object]] | None = None  # Its id, and the making of it.
+    pins: dict[int, Making] = field(default_factory=dict)
     why: Callable[[], Explanation | None] | None = None
 
 
@@ -84,6 +85,7 @@ class SchedulerSide:
         )
         announce(verbs, store.layout, self.cache._settings, isinstance(store, DaemonStore), store.stats)
         self._pinner = Pinner(self.cache._everywhere)
+        self._deletions = Deletions(self._pinner, manager, config.parallel_config.data_parallel_index)
         publishes = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
         self._hash_tokens = resolve_kv_cache_block_sizes(cache_config, config)[1]
         self.events = (
@@ -99,8 +101,10 @@ class SchedulerSide:
 
     def _track(self, request: Any) -> _Tracked:
         if (tracked := self._tracked.get(request.request_id)) is None:
-            tracked = _Tracked(read_wishes(request.kv_transfer_params), read_hints(getattr(request, "kv_hints", None)))
-            self._tracked[request.request_id] = tracked
+            wishes = read_wishes(request.kv_transfer_params, request.cache_salt)
+            tracked = self._tracked[request.request_id] = _Tracked(
+                wishes, read_hints(getattr(request, "kv_hints", None))
+            )
             for lease in tracked.leases.release:
                 self._pinner.release(tenant_of(request), lease)
             # Embeddings are not in the keys, and streamed input rewrites its tokens.
@@ -123,7 +127,7 @@ class SchedulerSide:
         """A block's key must cover the tokens after it that a drafter reads. So keys are made from that far on."""
         ahead, prompt = self._lookahead, request.prompt_token_ids
         tracked.scope = self._identity.scope(request, adapter, ahead)
-        priority, to_pin = tracked.wishes.priority, bool(tracked.wishes.pin or tracked.leases.retain)
+        priority, to_pin = tracked.wishes.priority, bool(tracked.wishes.pins or tracked.leases.retain)
         ours = self.cache.open(prompt[ahead:] if ahead else prompt, priority=priority, to_pin=to_pin, **tracked.scope)
         tracked.request, ours.tag, ours._left_over = ours, request, 0 if ahead else 1
 
@@ -153,7 +157,7 @@ class SchedulerSide:
         # were what it lacked, vLLM would wait for ever. So it lets them by at every other step. Nor does it
         # load again, since the pages that vLLM reserved for its first load would count against a second.
         tracked.yields = tracked.failed and not tracked.yields
-        if tracked.adapter or tracked.yields:
+        if tracked.adapter or tracked.yields or (tracked.wishes.delete and self._deletions.is_running(request)):
             return None
         # Scoring a prompt needs its logits, so it must be computed. From 0.35 on, vLLM sees to that itself.
         is_scored = getattr(request, "skip_reading_prefix_cache", False)
@@ -212,8 +216,8 @@ class SchedulerSide:
         self._end_loads()  # Now, since vLLM looks at the request again before the next orders.
 
     def _save(self, tracked: _Tracked, scheduled: int, offers: Sequence[tuple[int, int, int]]) -> bool:
-        """Says whether its pin is due."""
-        ours, wish = tracked.request, tracked.wishes.pin
+        """Says whether pins are due."""
+        ours, wishes = tracked.request, tracked.wishes.pins
         assert ours is not None
         request: Any = ours.tag
         # Past `num_tokens` come drafts, and tokens that a step still in flight has yet to report.
@@ -221,22 +225,20 @@ class SchedulerSide:
         offers = offers and [offer for offer in offers if self._holds_state(request, *offer)]
         if offers or self.cache.has_news(ours, computed):
             self._catch_up(ours, request)
-            points = request.shared_prefix_boundary, wish and wish.tokens, *(end for _, _, end in offers)
+            points = request.shared_prefix_boundary, *(wish.tokens for wish in wishes), *(end for _, _, end in offers)
             ours._points = {point for point in points if point}
             states = [(group, page, end // self._groups[group].page_tokens - 1) for group, page, end in offers]
             blocks = self._manager.get_blocks(request.request_id).blocks
             trusted = tracked.have if self._doubts_own_hits else 0
             self.cache.save(ours, page_tables(self._groups, blocks, states, trusted), computed)
-        return bool(wish and not tracked.pin and computed >= request.num_prompt_tokens - self._lookahead)
+        return len(tracked.pins) < len(wishes) and computed >= request.num_prompt_tokens - self._lookahead
 
     def _pin(self, tracked: _Tracked) -> None:
-        ours, wish = tracked.request, tracked.wishes.pin
-        if (
-            ours
-            and wish
-            and not self.cache.has_news(ours, len(tokens := ours.tokens[: ours._prompt_hit][: wish.tokens]))
-        ):
-            tracked.pin = self._pinner.pin(tokens, tracked.scope, wish)
+        if ours := tracked.request:
+            for number, wish in enumerate(tracked.wishes.pins):
+                tokens = ours.tokens[: ours._prompt_hit][: wish.tokens]
+                if number not in tracked.pins and not self.cache.has_news(ours, len(tokens)):
+                    tracked.pins[number] = self._pinner.pin(tokens, tracked.scope, wish)
 
     def _holds_state(self, request: Any, group: int, page: int, end: int) -> bool:
         """A state may be offered a step after it was computed, by when its page may have gone to another request."""
@@ -261,8 +263,9 @@ class SchedulerSide:
                 if self._partly or not tracked.failed:
                     tracked.loaded_tokens += tokens - tracked.have
 
-    def finish(self, request: Any) -> dict[str, Any] | None:
+    def finish(self, request: Any, pages: Sequence[list[int]]) -> dict[str, Any] | None:
         """Returns what the response is to say of the cache."""
+        deleted = self._deletions.finish(request, pages)
         if not (tracked := self._tracked.pop(request.request_id, None)):
             return None
         self.reporter.note_work()
@@ -272,7 +275,8 @@ class SchedulerSide:
                 self._pinner.retain(tracked.request.tokens[: tracked.request._settled], tracked.scope, lease, seconds)
         if not tracked.wishes.asked:
             return None
-        return {"tierkv": answer(tracked.wishes, tracked.loaded_tokens, tracked.pin, tracked.why and tracked.why())}
+        why = tracked.why and tracked.why()
+        return {"tierkv": answer(tracked.wishes, tracked.loaded_tokens, tracked.pins, why) | deleted}
 
     @property
     def busy(self) -> bool:

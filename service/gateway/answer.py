@@ -4,24 +4,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tierkv.results import Explanation
-from tierkv.service.gateway import tools
+from tierkv.service.gateway.calls import CallForm
 from tierkv.service.gateway.chat import Call, Chat, Finish, Usage
 
 
 class Answer:
     """What a model fills in, from one thread. It sends its usage once at the start, and then text and calls."""
 
-    def __init__(self, chat: Chat, send: Callable[[Usage | str | Call], object]) -> None:
-        self._chat, self._send = chat, send
+    def __init__(self, chat: Chat, form: CallForm, send: Callable[[Usage | str | Call], object]) -> None:
+        self._chat, self._form, self._send = chat, form, send
         self._unchecked = ""  # It may be the start of a stop sequence.
-        self._unsent = tools.opening(chat.tool_use)  # It is, or may be, the start of a call.
+        self._unsent = form.opening(chat.tool_use)  # It is, or may be, the start of a call.
         self._after_call = False
         self.content: list[str | Call] = []
         self.usage: Usage | None = None
         self.finish: Finish | None = None
         self.stop_sequence: str | None = None
         self.why: Explanation | None = None
-        self.held_elsewhere = False
         self.notes: dict[str, Any] = {}
 
     def begin(self, usage: Usage) -> None:
@@ -47,26 +46,28 @@ class Answer:
         if not self.finish:
             self._read(self._unchecked)
         if not self.finish:
-            if not (self._after_call and tools.CLOSE.startswith(self._unsent.strip())):
+            if not (self._after_call and self._form.close.strip().startswith(self._unsent.strip())):
                 self._add(self._unsent)
             called = any(isinstance(item, Call) for item in self.content)
             self.finish = "calls" if called and finish == "end" else finish
 
     def _read(self, text: str) -> None:
-        use = self._chat.tool_use
+        use, form = self._chat.tool_use, self._form
         self._unsent += text
         while use.names:
             if self._after_call:
-                rest = self._unsent.lstrip()
-                if not rest.removeprefix(tools.CLOSE).strip() or tools.CLOSE.startswith(rest):
+                close, joint, rest = form.close.strip(), form.joint.strip(), self._unsent.lstrip()
+                if not rest.removeprefix(close).strip() or close.startswith(rest) or joint.startswith(rest):
                     return
-                self._unsent, self._after_call = rest.removeprefix(tools.CLOSE).lstrip(), False
-            before, opened, rest = self._unsent.partition(tools.OPEN)
+                is_joined = joint and rest.startswith(joint)
+                self._unsent = form.open + rest[len(joint) :] if is_joined else rest.removeprefix(close).lstrip()
+                self._after_call = False
+            before, opened, _ = self._unsent.partition(form.marker)
             # Space before a call is no part of the text.
-            safe = len((before if opened else before[: _before_start(before, [tools.OPEN])]).rstrip())
+            safe = len((before if opened else before[: _before_start(before, [form.marker])]).rstrip())
             self._add(self._unsent[:safe])
             self._unsent = self._unsent[safe:]
-            if not (opened and "}" in text and (found := tools.read_call(rest, use.names))):
+            if not (opened and (found := form.read(self._unsent.lstrip(), use))):
                 return
             self._add(found[0])
             self._unsent, self._after_call = found[1], True

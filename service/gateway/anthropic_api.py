@@ -26,7 +26,7 @@ from tierkv.service.gateway.chat import (
 
 ID_PREFIX = "msg_"
 _MAX_BREAKPOINTS = 4
-_KEEPS = {"5m": Keep(300), "1h": Keep(3600)}
+KEEPS = {"5m": Keep(300), "1h": Keep(3600)}
 _FINISHES = {"end": "end_turn", "stop": "stop_sequence", "calls": "tool_use", "length": "max_tokens"}
 _FINISHES |= {"context": "model_context_window_exceeded"}
 _ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
@@ -36,6 +36,7 @@ _ERRORS |= {429: "rate_limit_error", 503: "overloaded_error"}
 class CacheControl(Closed):
     type: Literal["ephemeral"]
     ttl: Literal["5m", "1h"] = "5m"
+    scope: Any = None  # Tenants share nothing, whatever it says.
 
 
 class Markable(Object):
@@ -47,19 +48,19 @@ class Text(Markable):
     text: str
 
 
+class ToolReference(Markable):
+    """What a search for tools has found. Every tool is in the prompt already, so only its name is needed."""
+
+    type: Literal["tool_reference"]
+    tool_name: bodies.ToolName
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} can be called."
+
+
 _Texts = Annotated[list[Text], bodies.text_or_blocks(list[Text])]
-
-
-class PlainText(Object):
-    type: Literal["text"]
-    data: str
-
-
-class Document(Markable):
-    type: Literal["document"]
-    source: PlainText
-    title: str = ""
-    context: str = ""
+_Found = list[Annotated[Text | ToolReference, Field(discriminator="type")]]
 
 
 class ToolUse(Markable):
@@ -72,7 +73,7 @@ class ToolUse(Markable):
 class ToolResult(Markable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = Field(default_factory=list)
+    content: Annotated[_Found, bodies.text_or_blocks(_Found)] = Field(default_factory=list)
     is_error: bool = False
 
 
@@ -82,7 +83,7 @@ class Thinking(Object):
     type: Literal["thinking", "redacted_thinking"]
 
 
-_Blocks = list[Annotated[Text | Document | ToolUse | ToolResult | Thinking, Field(discriminator="type")]]
+_Blocks = list[Annotated[Text | ToolReference | ToolUse | ToolResult | Thinking, Field(discriminator="type")]]
 
 
 class Message(Object):
@@ -159,30 +160,25 @@ def read_prompt(body: CountBody) -> Chat:
         if not block.cache_control:
             return ()
         places.append((*place, "cache_control"))
-        return (_KEEPS[block.cache_control.ttl],)
+        return (KEEPS[block.cache_control.ttl],)
 
-    def part(block: Text | Document | ToolUse | ToolResult, *place: str | int) -> Part:
-        inner: tuple[Keep, ...] = ()
-        match block:
-            case Text():
-                text = block.text
-            case Document():
-                text = "\n".join(filter(None, (block.title, block.context, block.source.data)))
-            case ToolUse():
-                calls.add(block.id)
-                text = tools.call_text(block.name, tools.dump(block.input))
-            case ToolResult():
-                bodies.check_answered(block.tool_use_id, calls, (*place, "tool_use_id"))
-                inner = tuple(k for n, item in enumerate(block.content) for k in keeps(item, *place, "content", n))
-                text = tools.result_text("Error: " * block.is_error + "\n".join(item.text for item in block.content))
-        return Part(text, inner + keeps(block, *place))
+    def part(block: Text | ToolReference | ToolUse | ToolResult, *place: str | int) -> Part:
+        if isinstance(block, ToolUse):
+            calls.add(block.id)
+            return tools.call(block.id, block.name, tools.dump(block.input), keeps(block, *place))
+        if isinstance(block, ToolResult):
+            bodies.check_answered(block.tool_use_id, calls, (*place, "tool_use_id"))
+            inner = tuple(k for n, item in enumerate(block.content) for k in keeps(item, *place, "content", n))
+            text = "Error: " * block.is_error + "\n".join(item.text for item in block.content)
+            return tools.result(block.tool_use_id, text, inner + keeps(block, *place))
+        return Part(block.text, keeps(block, *place))
 
     listed = [
-        Part(tools.tool_text(tool.name, tool.description, tool.input_schema), keeps(tool, "tools", n))
+        tools.tool(tool.name, tool.description, tool.input_schema, keeps(tool, "tools", n))
         for n, tool in enumerate(body.tools)
     ]
-    system = [part(block, "system", n) for n, block in enumerate(body.system)]
-    turns = [Turn("system", system)] if any(item.text for item in system) else []
+    system = [part(block, "system", n) for n, block in enumerate(body.system) if block.text]
+    turns = [Turn("system", system)] if system else []
     for number, message in enumerate(body.messages):
         if not turns or turns[-1].role != message.role:
             turns.append(Turn(message.role, []))
@@ -190,19 +186,24 @@ def read_prompt(body: CountBody) -> Chat:
             if not isinstance(block, Thinking):
                 turns[-1].parts.append(part(block, "messages", number, "content", n))
     keep_all = () if turns[-1].parts and turns[-1].parts[-1].keeps else keeps(body)
-    if len(places) > _MAX_BREAKPOINTS:
-        message_ = f"A maximum of {_MAX_BREAKPOINTS} blocks with cache_control may be provided. Found {len(places)}."
-        raise RefusedError(message_, places[_MAX_BREAKPOINTS])
+    check_breakpoints(places)
     choice = body.tool_choice
     name = choice.name if choice.type == "tool" else None
-    use = bodies.tool_use([tool.name for tool in body.tools], choice.type, name, not choice.disable_parallel_tool_use)
+    schemas = {tool.name: tool.input_schema for tool in body.tools}
+    use = bodies.tool_use(schemas, choice.type, name, not choice.disable_parallel_tool_use)
     return Chat(body.model, listed, turns, use, continues=turns[-1].role == "assistant", keep_all=keep_all)
+
+
+def check_breakpoints(places: list[Place]) -> None:
+    if len(places) > _MAX_BREAKPOINTS:
+        message = f"A maximum of {_MAX_BREAKPOINTS} blocks with cache_control may be provided. Found {len(places)}."
+        raise RefusedError(message, places[_MAX_BREAKPOINTS])
 
 
 def write(reply: Reply) -> dict[str, Any]:
     head = {"id": reply.id, "type": "message", "role": "assistant", "model": reply.model} | bodies.mark(reply)
-    body = head | {"content": list(map(_block, reply.content)), "usage": _usage(reply.usage)}
-    return body | _stop(reply) | _extras(reply)
+    body = head | {"content": list(map(_block, reply.content)), "usage": write_usage(reply.usage)}
+    return body | _stop(reply) | extras(reply)
 
 
 async def stream(chat: Chat, first: Reply, rest: AsyncIterator[Event]) -> AsyncIterator[str]:
@@ -231,7 +232,7 @@ async def stream(chat: Chat, first: Reply, rest: AsyncIterator[Event]) -> AsyncI
                 yield event("content_block_stop", index=index)
                 index += 1
             else:
-                yield event("message_delta", delta=_stop(item), usage=_usage(item.usage), **_extras(item))
+                yield event("message_delta", delta=_stop(item), usage=write_usage(item.usage), **extras(item))
                 yield event("message_stop")
     except RefusedError as refusal:
         yield bodies.event(error(refusal), "error")
@@ -253,8 +254,8 @@ def _stop(reply: Reply) -> dict[str, Any]:
     return {"stop_reason": reply.finish and _FINISHES[reply.finish], "stop_sequence": reply.stop_sequence}
 
 
-def _usage(usage: Usage) -> dict[str, Any]:
-    by_ttl = {f"ephemeral_{ttl}_input_tokens": usage.written.get(keep.seconds, 0) for ttl, keep in _KEEPS.items()}
+def write_usage(usage: Usage) -> dict[str, Any]:
+    by_ttl = {f"ephemeral_{ttl}_input_tokens": usage.written.get(keep.seconds, 0) for ttl, keep in KEEPS.items()}
     return {
         "input_tokens": usage.plain,
         "cache_creation_input_tokens": usage.all_written,
@@ -264,7 +265,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-def _extras(reply: Reply) -> dict[str, Any]:
+def extras(reply: Reply) -> dict[str, Any]:
     return {"diagnostics": reply.change and _diagnostics(reply.change)} | (
         {"tierkv": reply.notes} if reply.notes else {}
     )

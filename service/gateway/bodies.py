@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -54,13 +55,13 @@ def load(body: bytes) -> dict[str, Any]:
     return data
 
 
-def validate(kind: type[_Body], data: dict[str, Any]) -> _Body:
+def validate(kind: type[_Body], data: dict[str, Any], within: Place = ()) -> _Body:
     try:
         return kind.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         # A step such as "literal['auto']" names a member of a union, and not a field.
-        place = tuple(step for step in first["loc"] if "[" not in str(step))
+        place = (*within, *(step for step in first["loc"] if "[" not in str(step)))
         if first["type"] == "extra_forbidden":
             raise RefusedError("This field is unknown or not supported.", place) from None
         message = "Input should be an object" if first["type"] == "model_type" else first["msg"][:300]
@@ -68,13 +69,27 @@ def validate(kind: type[_Body], data: dict[str, Any]) -> _Body:
         raise RefusedError(f"{message}{shown}.", place) from None
 
 
-def tool_use(names: list[str], mode: str, name: str | None, parallel: bool) -> ToolUse:
+def check_model(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        message = f"There is no model {name!r:.200} here. This server has {', '.join(map(repr, known))}."
+        raise RefusedError(message, ("model",), 404, "model_not_found")
+
+
+def tool_use(schemas: Mapping[str, dict[str, Any]], mode: str, name: str | None, parallel: bool) -> ToolUse:
+    """`schemas` has the parameters of each tool that may be called."""
     required = mode not in ("auto", "none")
-    if required and not names:
+    if required and not schemas:
         raise RefusedError("A call cannot be required when there are no tools.", ("tool_choice",))
-    if name is not None and name not in names:
+    if name is not None and name not in schemas:
         raise RefusedError(f"There is no tool {name!r}.", ("tool_choice",))
-    return ToolUse(frozenset(() if mode == "none" else names), required, name, parallel and name is None)
+    texts = frozenset(
+        (tool, key)
+        for tool, schema in schemas.items()
+        if isinstance(properties := schema.get("properties"), dict)
+        for key, described in properties.items()
+        if isinstance(described, dict) and described.get("type") == "string"
+    )
+    return ToolUse(frozenset(() if mode == "none" else schemas), required, name, parallel and name is None, texts)
 
 
 def check_answered(call_id: str | None, calls: set[str], place: Place) -> None:

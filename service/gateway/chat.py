@@ -38,8 +38,11 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
+    """A tool, a call or a result has its `fields` too, for a template that writes those in its own way."""
+
     text: str
     keeps: tuple[Keep, ...] = ()
+    fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class ToolUse:
     required: bool = False
     name: str | None = None
     parallel: bool = True
+    texts: frozenset[tuple[str, str]] = frozenset()  # Each tool's parameters that are strings.
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,6 @@ class Chat:
     stream: bool = False
     stream_usage: bool = False
     cached: bool = True
-    cache_key: str | None = None
     compare_with: str | None = None
     explain: bool = False
     recall: bool = True  # The answer may come from the response cache.
@@ -142,6 +145,9 @@ class Change(NamedTuple):
 
     what: Literal["nothing", "tools", "system", "messages", "not_found"]
     missed_tokens: int = 0
+
+    def given(self, cached: int) -> "Change":
+        return Change(self.what, max(0, self.missed_tokens - cached))
 
 
 @dataclass(frozen=True)

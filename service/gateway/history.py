@@ -10,41 +10,46 @@ from tierkv.service.gateway.chat import Change, Chat
 _REMEMBERED = 16_384
 
 
-class _Outline(NamedTuple):
-    tools: bytes
-    system: bytes
-    messages: bytes
-    fields: int
+class Texts(NamedTuple):
+    """A prompt. `messages` has a role before each text."""
 
+    tools: list[str]
+    system: list[str]
+    messages: list[str]
 
-def _outline(chat: Chat, fields: int | None = None) -> _Outline:
-    """With `fields`, of only as much of the messages as an earlier chat had."""
-    system = chat.turns[0].parts if chat.turns[0].role == "system" else []
-    rest = [field for turn in chat.turns[bool(system) :] for part in turn.parts for field in (turn.role, part.text)]
-    tools, head = (digest(*(part.text for part in parts)) for parts in (chat.tools, system))
-    return _Outline(tools, head, digest(*rest[:fields]), len(rest))
+    @classmethod
+    def of(cls, chat: Chat) -> "Texts":
+        system = chat.turns[0].parts if chat.turns[0].role == "system" else []
+        rest = [field for turn in chat.turns[bool(system) :] for part in turn.parts for field in (turn.role, part.text)]
+        return cls([part.text for part in chat.tools], [part.text for part in system], rest)
+
+    def hashes(self, fields: int) -> tuple[bytes, bytes, bytes]:
+        """Of only so much of the messages."""
+        return digest(*self.tools), digest(*self.system), digest(*self.messages[:fields])
 
 
 class History:
     def __init__(self) -> None:
-        self._known: OrderedDict[tuple[str, str], tuple[_Outline, int]] = OrderedDict()
+        self._known: OrderedDict[tuple[str, str], tuple[tuple[bytes, ...], int, int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def add(self, tenant: str, reply_id: str, chat: Chat, reusable_tokens: int) -> None:
-        entry = _outline(chat), reusable_tokens
+    def add(self, tenant: str, reply_id: str, texts: Texts, reusable_tokens: int) -> None:
+        entry = texts.hashes(len(texts.messages)), len(texts.messages), reusable_tokens
         with self._lock:
             self._known[tenant, reply_id] = entry
             if len(self._known) > _REMEMBERED:
                 self._known.popitem(last=False)
 
-    def compare(self, tenant: str, reply_id: str, chat: Chat) -> Change:
-        """`missed_tokens` is as if nothing was reused. Take from it what was."""
+    def compare(self, tenant: str, reply_id: str | None, texts: Texts) -> Change | None:
+        """`missed_tokens` is as if nothing was reused."""
+        if reply_id is None:
+            return None
         with self._lock:
             if not (entry := self._known.get((tenant, reply_id))):
                 return Change("not_found")
-        earlier, tokens = entry
-        now = _outline(chat, earlier.fields)
-        for what in ("tools", "system", "messages"):
-            if getattr(now, what) != getattr(earlier, what):
-                return Change(what, tokens)
+        earlier, fields, tokens = entry
+        now = texts.hashes(fields)
+        for at, what in enumerate(("tools", "system", "messages")):
+            if now[at] != earlier[at]:
+                return Change(what, tokens)  # type: ignore[arg-type]
         return Change("nothing", tokens)

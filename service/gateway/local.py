@@ -31,8 +31,6 @@ _CONTEXT_TOKENS = 4  # How a token reads can depend on those before it.
 
 
 class Local:
-    knows_hit_at_start = True
-
     def __init__(self, name: str, rule: Rule, open_store: Callable[[Layout], KVStore]) -> None:
         check_release("A gateway with no upstream")
         self.name = name

@@ -1,10 +1,21 @@
 """Each tenant's tokens since the start, and what a provider would have charged for them."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from prometheus_client.core import CounterMetricFamily
 
 from tierkv.planner.sheets import Table, load_sheet
 from tierkv.service.gateway.chat import Usage
+
+_SERIES = {
+    "requests": "Requests that the gateway answered.",
+    "response_cache_hits": "Requests that the response cache answered.",
+    "prompt_tokens": "Tokens of the gateway's prompts.",
+    "cached_tokens": "Tokens of the gateway's prompts that were not computed.",
+    "output_tokens": "Tokens of the gateway's answers.",
+}
 
 
 class Meter:
@@ -17,6 +28,8 @@ class Meter:
             self._prices.setdefault(name.partition(",")[0], []).append(table)
         self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._written: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        # The service's own count of lookups, for prompts that its store never sees.
+        self.note_lookup: Callable[[int, int], object] = lambda tokens, hit_tokens: None
 
     def add(self, tenant: str, usage: Usage) -> None:
         self._counts[tenant].update(requests=1, prompt=usage.prompt, cached=usage.cached, output=usage.output)
@@ -29,6 +42,14 @@ class Meter:
     def report(self, tenant: str | None) -> list[dict[str, Any]]:
         """Of one tenant, or of all."""
         return [self._row(name) for name in (sorted(self._counts) if tenant is None else [tenant])]
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        rows = self.report(None)
+        for name, text in _SERIES.items():
+            family = CounterMetricFamily(f"tierkv_gateway_{name}", text, labels=["tenant"])
+            for row in rows:
+                family.add_metric([row["tenant"]], row[name])
+            yield family
 
     def _row(self, tenant: str) -> dict[str, Any]:
         counts = self._counts.get(tenant, Counter())

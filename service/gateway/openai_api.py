@@ -7,13 +7,27 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from tierkv.service.gateway import bodies, tools
+from tierkv.service.gateway import agents, bodies, tools
 from tierkv.service.gateway.bodies import Closed, Object
-from tierkv.service.gateway.chat import Call, Change, Chat, Event, Keep, Part, RefusedError, Reply, Sampling, Turn
+from tierkv.service.gateway.chat import (
+    Call,
+    Change,
+    Chat,
+    Event,
+    Keep,
+    Part,
+    RefusedError,
+    Reply,
+    Sampling,
+    ToolUse,
+    Turn,
+    Usage,
+)
 
 ID_PREFIX = "chatcmpl-"
-_KEEPS = {"in_memory": Keep(300), "30m": Keep(1800), "12h": Keep(43_200, True), "24h": Keep(86_400, True)}
+KEEPS = {"in_memory": Keep(300), "30m": Keep(1800), "12h": Keep(43_200, True), "24h": Keep(86_400, True)}
 _FINISHES = {"end": "stop", "stop": "stop", "calls": "tool_calls", "length": "length", "context": "length"}
+Retention = Literal["in_memory", "24h"]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -64,6 +78,16 @@ class CacheOptions(Closed):
     prewarm: bool = False
     comparison_response_id: str | None = None
 
+    @property
+    def written(self) -> int:
+        """How many of the latest breakpoints count. OpenAI does not refuse more."""
+        return 3 if self.mode == "implicit" else 4
+
+    def keeps_of_all(self, retention: Retention | None, is_marked: bool) -> tuple[Keep, ...]:
+        """The breakpoints at the end of the prompt."""
+        is_asked = self.mode == "implicit" and (is_marked or self.model_fields_set - {"comparison_response_id"})
+        return tuple(KEEPS[ttl] for ttl in (retention, self.ttl if is_asked else None) if ttl)
+
 
 class StreamOptions(Object):
     include_usage: bool = False
@@ -97,12 +121,13 @@ class Body(Closed):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str | None = None
-    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    prompt_cache_retention: Retention | None = None
     prompt_cache_options: CacheOptions | None = None
     tierkv: bodies.Extension = bodies.Extension()
     # Clients send these by default. Any other value asks for what the gateway cannot do.
     n: Literal[1] = 1
     logprobs: Literal[False] = False
+    top_logprobs: Literal[0] = 0
     response_format: Format | None = None
     modalities: list[Literal["text"]] | None = None
     # These change nothing here.
@@ -120,38 +145,38 @@ def read(data: dict[str, Any]) -> Chat:
     body = bodies.validate(Body, data)
     options, functions = body.prompt_cache_options or CacheOptions(), [tool.function for tool in body.tools]
     marked = [text for message in body.messages for text in message.content or () if text.prompt_cache_breakpoint]
-    implicit = options.mode == "implicit"
-    for text in marked[: -3 if implicit else -4]:  # OpenAI writes the latest four, and does not refuse more.
+    for text in marked[: -options.written]:
         text.prompt_cache_breakpoint = None
-    keep_all: list[str] = [body.prompt_cache_retention] if body.prompt_cache_retention else []
-    if implicit and (marked or options.model_fields_set - {"comparison_response_id"}):
-        keep_all.append(options.ttl)
-    name: str | None = None
-    match body.tool_choice:
-        case {"type": "function", "function": {"name": str(chosen)}}:
-            mode, name = "required", chosen
-        case str(mode):
-            pass
-        case _:
-            raise RefusedError('Name a tool as {"type": "function", "function": {"name": ...}}.', ("tool_choice",))
     sampling = {field.name: getattr(body, field.name) for field in dataclasses.fields(Sampling)}
     sampling["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
     return Chat(
         body.model,
-        [Part(tools.tool_text(f.name, f.description, f.parameters)) for f in functions],
+        [tools.tool(f.name, f.description, f.parameters) for f in functions],
         _turns(body.messages, options.ttl),
-        bodies.tool_use([function.name for function in functions], mode, name, body.parallel_tool_calls),
-        keep_all=tuple(_KEEPS[ttl] for ttl in keep_all),
+        _tool_use(body),
+        keep_all=options.keeps_of_all(body.prompt_cache_retention, bool(marked)),
         sampling=Sampling(**sampling),
         max_tokens=0 if options.prewarm else body.max_completion_tokens or body.max_tokens,
         stop=tuple(body.stop),
         stream=body.stream,
         stream_usage=body.stream_options.include_usage,
-        cached=implicit or bool(marked),
-        cache_key=body.prompt_cache_key,
+        cached=options.mode == "implicit" or bool(marked),
         compare_with=options.comparison_response_id,
         explain=body.tierkv.explain,
     )
+
+
+def _tool_use(body: Body) -> ToolUse:
+    """With `allowed_tools` every tool stays in the prompt, so that it still hits."""
+    schemas, parallel = {tool.function.name: tool.function.parameters for tool in body.tools}, body.parallel_tool_calls
+    match body.tool_choice, agents.allowed_tools(body.tool_choice):
+        case str(mode), _:
+            return bodies.tool_use(schemas, mode, None, parallel)
+        case {"type": "function", "function": {"name": str(name)}}, _:
+            return bodies.tool_use(schemas, "required", name, parallel)
+        case _, ("auto" | "required" as mode, list(names)):
+            return bodies.tool_use({name: schemas[name] for name in schemas if name in names}, mode, None, parallel)
+    raise RefusedError('Name a tool as {"type": "function", "function": {"name": ...}}.', ("tool_choice",))
 
 
 def _turns(messages: list[Message], ttl: str) -> list[Turn]:
@@ -160,17 +185,17 @@ def _turns(messages: list[Message], ttl: str) -> list[Turn]:
         if message.content is None and message.role != "assistant":
             raise RefusedError("Field required.", ("messages", number, "content"))
         parts = [
-            Part(text.text, (_KEEPS[mark.ttl or ttl],) if (mark := text.prompt_cache_breakpoint) else ())
+            Part(text.text, (KEEPS[mark.ttl or ttl],) if (mark := text.prompt_cache_breakpoint) else ())
             for text in message.content or ()
             if text.text or not message.tool_calls
         ]
         if message.role == "tool":
             bodies.check_answered(message.tool_call_id, calls, ("messages", number, "tool_call_id"))
             keeps = tuple(keep for part in parts for keep in part.keeps)
-            parts = [Part(tools.result_text("\n".join(part.text for part in parts)), keeps)]
+            parts = [tools.result(str(message.tool_call_id), "\n".join(part.text for part in parts), keeps)]
         for call in message.tool_calls:
             calls.add(call.id)
-            parts.append(Part(tools.call_text(call.function.name, call.function.arguments)))
+            parts.append(tools.call(call.id, call.function.name, call.function.arguments))
         role = {"developer": "system", "tool": "user"}.get(message.role, message.role)
         if role == "user" and number and messages[number - 1].role == "tool":
             turns[-1].parts.extend(parts)
@@ -184,15 +209,15 @@ def write(reply: Reply) -> dict[str, Any]:
     calls = [_call(item) for item in reply.content if isinstance(item, Call)]
     message: dict[str, Any] = {"role": "assistant", "content": text or (None if calls else ""), "refusal": None}
     choice = _choice(reply) | {"message": message | ({"tool_calls": calls} if calls else {})}
-    return _head(reply, "chat.completion") | {"choices": [choice], "usage": _usage(reply)} | _extras(reply)
+    return _head(reply, "chat.completion") | {"choices": [choice], "usage": write_usage(reply.usage)} | extras(reply)
 
 
 async def stream(chat: Chat, first: Reply, rest: AsyncIterator[Event]) -> AsyncIterator[str]:
     head, calls = _head(first, "chat.completion.chunk") | ({"usage": None} if chat.stream_usage else {}), 0
 
     def chunk(reply: Reply, delta: dict[str, Any]) -> str:
-        extras = _extras(reply) if reply.finish else {}
-        return bodies.event(head | {"choices": [_choice(reply) | {"delta": delta}]} | extras)
+        ours = extras(reply) if reply.finish else {}
+        return bodies.event(head | {"choices": [_choice(reply) | {"delta": delta}]} | ours)
 
     yield chunk(first, {"role": "assistant", "content": ""})
     try:
@@ -205,7 +230,7 @@ async def stream(chat: Chat, first: Reply, rest: AsyncIterator[Event]) -> AsyncI
             else:
                 yield chunk(item, {})
                 if chat.stream_usage:
-                    yield bodies.event(head | {"choices": [], "usage": _usage(item)})
+                    yield bodies.event(head | {"choices": [], "usage": write_usage(item.usage)})
     except RefusedError as refusal:
         yield bodies.event(error(refusal))
     yield "data: [DONE]\n\n"
@@ -232,8 +257,7 @@ def _call(call: Call) -> dict[str, Any]:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-def _usage(reply: Reply) -> dict[str, Any]:
-    usage = reply.usage
+def write_usage(usage: Usage) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.output,
@@ -244,9 +268,9 @@ def _usage(reply: Reply) -> dict[str, Any]:
     }
 
 
-def _extras(reply: Reply) -> dict[str, Any]:
-    extras = {"tierkv": reply.notes} if reply.notes else {}
-    return extras | ({"prompt_cache_diagnostics": _diagnostics(reply.change)} if reply.change else {})
+def extras(reply: Reply) -> dict[str, Any]:
+    notes = {"tierkv": reply.notes} if reply.notes else {}
+    return notes | ({"prompt_cache_diagnostics": _diagnostics(reply.change)} if reply.change else {})
 
 
 def _diagnostics(change: Change) -> dict[str, Any]:

@@ -1,17 +1,27 @@
 """Turns a chat into tokens, and finds its breakpoints among them."""
 
+import dataclasses
+import logging
 import re
 from bisect import bisect_right
 from typing import Any
 
+from pydantic_core import from_json
+
 from tierkv.errors import ConfigError
 from tierkv.service.gateway import tools
-from tierkv.service.gateway.chat import Chat, Keep, Part, RefusedError, Turn
+from tierkv.service.gateway.agents import Json
+from tierkv.service.gateway.calls import HERMES, CallForm, learn
+from tierkv.service.gateway.chat import Call, Chat, Keep, Part, RefusedError, Turn
+from tierkv.traces.prompt import common_length
 
 # Unicode sets these aside for a program's own use. The first parts the text, and the others stand for breakpoints.
 _CUT, _FIRST_MARK = "\ufdd0", 0xFDD1
 _RESERVED, _MARK = re.compile("[\ufdd0-\ufdef]"), re.compile("([\ufdd1-\ufdef])")
 _CHARACTERS_PER_TOKEN = 32  # More than any text averages. Spares tokenizing what cannot fit.
+_SPARE_TOOL = tools.tool("zqspare", "a", {"type": "object", "properties": {}}).fields
+
+_log = logging.getLogger("tierkv")
 
 
 class Prompts:
@@ -25,11 +35,50 @@ class Prompts:
         self._encoder.no_padding()
         self.vocabulary = len(tokenizer)
         self._max_characters = max(2**20, context * _CHARACTERS_PER_TOKEN)
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = re.compile("|".join(map(re.escape, special - {tools.OPEN, tools.CLOSE})) or "(?!)")
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.one_system = self._try(_late_system("a")) == self._try(_late_system("b"))  # Refused, or left out.
+        self._lists_tools, own = self._learn_tools()
+        self._writes_calls, self.calls = own is not None, own or HERMES
+        cut = set(special.values()) - (set() if own else {tools.OPEN, tools.CLOSE})
+        self._special = re.compile("|".join(map(re.escape, cut)) or "(?!)")
+        written = "".join(dataclasses.astuple(self.calls))
+        self._unspoken = {number for number, text in special.items() if text not in written}
+
+    def _try(self, messages: list[Json], listed: list[Json] | None = None) -> str | None:
+        try:
+            return self._apply(messages, listed, add_generation_prompt=False)
+        except RefusedError:
+            return None
+
+    def _apply(self, messages: list[Json], listed: list[Json] | None, add_generation_prompt: bool = True) -> str:
+        options = {"tools": listed or None, "add_generation_prompt": add_generation_prompt, "tokenize": False}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **options))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RefusedError(f"The model's chat template refuses them: {error!s:.200}", ("messages",)) from None
+
+    def _learn_tools(self) -> tuple[bool, CallForm | None]:
+        """Whether the template is to list the tools, and the form in which it writes calls."""
+        question, listed = {"role": "user", "content": "a"}, [_SPARE_TOOL]
+        plain = self._try([question, {"role": "assistant", "content": _CUT}], listed) or ""
+        head, _, tail = plain.partition(_CUT)
+        if _SPARE_TOOL["function"]["name"] not in head:
+            return False, None
+
+        def write(calls: list[Call]) -> str | None:
+            made = [_call(number, call.name, call.arguments) for number, call in enumerate(calls)]
+            text = self._try([question, {"role": "assistant", "content": "", "tool_calls": made}], listed) or ""
+            return text[len(head.rstrip()) :].removesuffix(tail).strip() if text.startswith(head.rstrip()) else None
+
+        if (form := learn(write)) or write([Call("a", {})]) == "":
+            return True, form
+        _log.warning("The chat template's tool calls cannot be read, so the model is given tools as Hermes is.")
+        return False, None
 
     def decode(self, tokens: list[int], special: bool = False) -> str:
-        return str(self._encoder.decode(tokens, skip_special_tokens=not special))
+        """Special tokens that are part of a call are always kept."""
+        kept = tokens if special else [token for token in tokens if token not in self._unspoken]
+        return str(self._encoder.decode(kept, skip_special_tokens=False))
 
     def encode(self, chat: Chat) -> tuple[list[int], list[tuple[int, Keep]]]:
         """The prompt, and for each breakpoint the number of tokens that lie wholly before it."""
@@ -49,23 +98,65 @@ class Prompts:
         return tokens, [(bisect_right(ends, at), keep) for at, keep in marks]
 
     def _render(self, chat: Chat, keeps: list[Keep]) -> str:
-        turns = _with_tools(chat)
-        if (size := sum(len(part.text) + 1 for turn in turns for part in turn.parts)) > self._max_characters:
+        parts = [*chat.tools, *(part for turn in chat.turns for part in turn.parts)]
+        if (size := sum(len(part.text) + 1 for part in parts)) > self._max_characters:
             message = f"prompt is too long: {size} characters > {self._max_characters} maximum"
             raise RefusedError(message, ("messages",), code="context_length_exceeded")
-        last = Turn(turns[-1].role, [*turns[-1].parts])
-        end = last.parts.pop() if last.parts else Part("")
-        last.parts.append(Part(end.text, end.keeps + chat.keep_all))
-        messages = [
-            {"role": turn.role, "content": "\n".join(self._mark(part, keeps) for part in turn.parts)}
-            for turn in (*turns[:-1], last)
-        ]
-        begun = messages.pop()["content"] if chat.continues else ""
-        try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RefusedError(f"The model's chat template refuses them: {error!s:.200}", ("messages",)) from None
-        return f"{text}{begun}{tools.opening(chat.tool_use)}"
+        *turns, last = chat.turns if self._lists_tools else _with_tools(chat)
+        *before, end = last.parts or [Part("")]
+        turns.append(Turn(last.role, [*before, dataclasses.replace(end, keeps=end.keeps + chat.keep_all)]))
+        begun = self._joined(turns.pop(), keeps) if chat.continues else ""
+        if self._writes_calls:
+            messages = self._messages(turns, keeps)
+        else:
+            messages = [{"role": turn.role, "content": self._joined(turn, keeps)} for turn in turns]
+        text = self._with_own_tools(messages, chat.tools if self._lists_tools else [], keeps)
+        return f"{text}{begun}{self.calls.opening(chat.tool_use)}"
+
+    def _joined(self, turn: Turn, keeps: list[Keep]) -> str:
+        return "\n".join(self._mark(part, keeps) for part in turn.parts)
+
+    def _with_own_tools(self, messages: list[Json], given: list[Part], keeps: list[Keep]) -> str:
+        """A breakpoint covers the tools, as at the providers, wherever the template puts those."""
+        listed = [self._as_text(tool.fields) for tool in given]
+        text = self._apply(messages, listed)
+        of_tools = tuple(keep for tool in given for keep in tool.keeps)
+        if not (given and (keeps or of_tools)):
+            return text
+        end = common_length(text, self._apply(messages, [*listed, _SPARE_TOOL]))
+        marks = "".join(_MARK.findall(text[:end])) + self._mark(Part("", of_tools), keeps)
+        return _MARK.sub("", text[:end]) + marks + text[end:]
+
+    def _messages(self, turns: list[Turn], keeps: list[Keep]) -> list[Json]:
+        """In the form of transformers. A call has no text to mark, so its breakpoint goes with the next text."""
+        messages, made, carried = list[Json](), dict[str, Json](), tuple[Keep, ...]()
+        for turn in turns:
+            texts, calls, count = list[str](), list[Json](), len(messages)
+            for part in turn.parts:
+                fields, carried = part.fields, carried + part.keeps
+                if "call" in fields:
+                    made[fields["call"]] = _call(len(made), fields["name"], self._as_text(_parsed(fields["arguments"])))
+                    calls.append(made[fields["call"]])
+                    continue
+                text, carried = self._mark(Part(fields.get("text", part.text), carried), keeps), ()
+                if "result" in fields:
+                    call = made[fields["result"]]
+                    named = {"tool_call_id": call["id"], "name": call["function"]["name"]}
+                    messages.append({"role": "tool", "content": text} | named)
+                else:
+                    texts.append(text)
+            if texts or calls or count == len(messages):
+                called = {"tool_calls": calls} if calls else {}
+                messages.append({"role": turn.role, "content": "\n".join(texts), **called})
+        return messages
+
+    def _as_text(self, value: Any) -> Any:
+        """JSON in which no string spells a control token."""
+        if isinstance(value, dict):
+            return {self._as_text(key): self._as_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._as_text, value))
+        return self._mark(Part(value), []) if isinstance(value, str) else value
 
     def _mark(self, part: Part, keeps: list[Keep]) -> str:
         """Text that spells a control token is cut in two, so that it stays text and cannot end a turn."""
@@ -74,6 +165,23 @@ class Prompts:
         keeps += part.keeps
         end = len(text.rstrip())  # A template that trims must give the same prompt with marks as without.
         return text[:end] + marks + text[end:]
+
+
+def _late_system(text: str) -> list[Json]:
+    turns = ("system", "a"), ("user", "a"), ("assistant", "a"), ("system", text), ("user", "a")
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def _call(number: int, name: str, arguments: Any) -> Json:
+    """Its id is made anew, since some templates print ids and insist on nine characters."""
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return from_json(arguments or "{}")
+    except ValueError:
+        raise RefusedError(f"The arguments of a tool call are not JSON: {arguments!r:.80}.", ("messages",)) from None
 
 
 def _with_tools(chat: Chat) -> list[Turn]:

@@ -1,4 +1,4 @@
-"""The response cache, in the gateway's terms. Both APIs share its entries, and no fault of its own fails a request."""
+"""The response cache. For the gateway's own model both APIs share its entries. No fault of its own fails a request."""
 
 import dataclasses
 import logging
@@ -32,7 +32,7 @@ class Recall:
         if settings.response_cache == "exact":
             options["embedder"] = None
         try:
-            self._model, self.cache = model, ResponseCache(path, encryption_keys=tuple(keys), **options)
+            self.model, self.cache = model, ResponseCache(path, encryption_keys=tuple(keys), **options)
         except ConfigError as error:
             raise ConfigError(f"In the response cache: {error}") from None
 
@@ -70,10 +70,16 @@ class Recall:
 
     def _request(self, chat: Chat) -> dict[str, Any]:
         """All that decides the answer. Breakpoints, streaming and diagnostics do not."""
+        use = chat.tool_use
         return {
-            "model": self._model,
+            "model": self.model,
             "tools": [part.text for part in chat.tools],
-            "tool_use": dataclasses.asdict(chat.tool_use) | {"names": sorted(chat.tool_use.names)},
+            "tool_use": {
+                "names": sorted(use.names),
+                "required": use.required,
+                "name": use.name,
+                "parallel": use.parallel,
+            },
             "messages": [{"role": turn.role, "content": list(map(_block, turn.parts))} for turn in chat.turns],
             "continues": chat.continues,
             "sampling": dataclasses.asdict(chat.sampling),

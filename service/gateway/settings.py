@@ -14,7 +14,7 @@ _RULES = {"deepseek": (64, 64), "openai": (1024, 128)}
 class GatewaySettings(Checked):
     """docs/gateway.md says what each one does. There is a gateway if `model` or `upstream` is given."""
 
-    model: str | None = described(None, "the chat model: its name on the Hugging Face Hub, or its folder")
+    model: str | None = described(None, "the chat model to run: its name on the Hugging Face Hub, or its folder")
     upstream: tuple[str, ...] = described((), "the URL of a vLLM server to front, in place of running the model here")
     upstream_key: str | None = described(None, "the API key of the vLLM servers", secret=True)
     cache_rule: str = described("deepseek", "the minimum and step of a hit: deepseek (64, 64) or openai (1024, 128)")

@@ -156,11 +156,12 @@ async def delete(request: Request) -> dict[str, int]:
         if question.cache_salt is not None:
             raise InputError("cache_salt stands for all that requests with that salt stored. Leave the prefix out.")
         guest, tokens, scope, _ = await read_prefix(request, body, question)
-        return {"blocks": await hub.run(guest.store.delete, tokens, **scope, model=model, everything=everything)}
+        count = await hub.run(guest.store.delete, tokens, **scope, model=model, everything=everything)
+        return {"blocks": hub.cache.delete_beyond(None, count)}
     named = question.tenant if question.cache_salt is None else ""
     check_deletion(by_tokens=False, narrowed=False, tenant=named, model=model, everything=everything)
     tenants = await hub.run(hub.tenants, caller, question.tenant, question.cache_salt)
-    return {"blocks": await hub.run(hub.cache.delete, model, tenants)}
+    return {"blocks": await hub.run(hub.cache.delete, model, tenants, question.cache_salt is not None)}
 
 
 @router.post("/resize", openapi_extra=described(questions.Resize))

@@ -13,8 +13,9 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from tests.engines.asking import loaded, setting
+from tests.engines.asking import PROMPT, loaded, setting
 from tests.engines.simulated_rank import make_group
+from tests.support.waiting import wait_for
 from tierkv import ConfigError
 from tierkv.connector.vllm.formats import page_tensors
 from tierkv.paged.pages import describe
@@ -207,3 +208,25 @@ def test_another_vllm_misses_unless_it_is_told_to_keep_the_cache(start, monkeypa
     monkeypatch.setattr(vllm, "__version__", "9.0.0")
     assert [loaded(start(extra, kinds=kinds)) for extra in (first, {})] == [192, 0]
     assert loaded(start(first, kinds=kinds, order=(1, 0, 2))) == 0
+
+
+def test_a_request_can_make_several_pins_and_a_gateways_deletion_ends_them_and_vllms_own_pages(start):
+    engine, salt = start({"timeout": 200}), {"cache_salt": "acme:tierkv:ann", "kv_seed": "ann"}
+    told = engine.ask(PROMPT, {"pin": [{"tokens": 64, "ttl": 60}, {"tier": "disk"}]}, **salt)["pins"]
+    wait_for(lambda: len(engine.store.pins()) == 2)
+    made = {pin.id: pin.tokens for pin in engine.store.pins()}
+    assert [made[one.get("pin") or one["pending_pin"]] for one in told] == [64, 192]
+    assert [loaded(engine, cache_salt=name, kv_seed=name) for name in ("acme", "acme:tierkv:bo", "globex")] == [0, 0, 0]
+
+    def own_hit(name):
+        request = engine.add(PROMPT, cache_salt=name, kv_seed=name)
+        tokens = engine.scheduler.kv_cache_manager.get_computed_blocks(request)[1]
+        engine.drain()
+        return tokens
+
+    assert [own_hit("acme"), own_hit("acme"), own_hit("globex")] == [0, 192, 192]
+    request = engine.add([1], params={"tierkv": {"delete": True}}, cache_salt="acme:tierkv:any")
+    engine.drain()
+    assert engine.answers[request.request_id].kv_transfer_params["tierkv"]["deleted_blocks"] == 9
+    assert (own_hit("acme"), own_hit("globex"), engine.store.pins()) == (0, 192, [])
+    assert loaded(engine, **salt) == 0

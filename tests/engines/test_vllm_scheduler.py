@@ -260,7 +260,18 @@ def test_a_request_can_opt_out_or_be_low(start):
     assert loaded(engine) == 0
 
 
-@pytest.mark.parametrize("wishes", [{"pinn": True}, {"pin": {"ttl": -1}}, {"pin": {"tier": []}}, {"priority": 3}, [1]])
+@pytest.mark.parametrize(
+    "wishes",
+    [
+        {"pinn": True},
+        {"pin": {"ttl": -1}},
+        {"pin": {"tier": []}},
+        {"priority": 3},
+        [1],
+        {"delete": True},
+        {"pin": [{}] * 9},
+    ],
+)
 def test_a_bad_wish_is_answered_with_its_cause_and_stores_nothing(start, wishes):
     engine = start()
     assert engine.ask(PROMPT, wishes)["error"]
@@ -309,9 +320,9 @@ def test_a_pin_is_reported_only_once_it_stands_and_a_refusal_is_told(start, monk
     def said(tokens):
         """Of a request that ends after the pin's thread has."""
         request = engine.add(tokens, generate=200, params={"tierkv": {"pin": True}})
-        while not ((tracked := engine.connector._side._tracked.get(request.request_id)) and tracked.pin):
+        while not ((tracked := engine.connector._side._tracked.get(request.request_id)) and tracked.pins):
             engine.step()
-        while not tracked.pin[1].done():
+        while not tracked.pins[0][1].done():
             engine.step() if engine.connector._side.cache.busy else time.sleep(0.001)
         engine.drain()
         return engine.answers[request.request_id].kv_transfer_params["tierkv"]

@@ -3,13 +3,14 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 
-from tests.engines.gateway import gateway_client
 from tests.engines.tiny_models import HIT, Deployment, make_model, random_prompt
 from tests.engines.vllm_server import ONE_THREAD, Server, cache_of, stats, tierkv_flags
 from tests.support.daemons import daemon_pid, is_running, kill_daemon
 from tests.support.damage import damage_block
+from tests.support.servers import Tierkv
 from tests.support.waiting import wait_for
 from tierkv.demo.document import handbook
 
@@ -25,7 +26,10 @@ def blocks_on_disk(folder, count):
 
 def check_the_gateway(server, folder):
     """It shares another test's server, since one is slow to start."""
-    with gateway_client(server.url) as client:
+    with (
+        Tierkv(folder.parent, "--upstream", server.url) as gateway,
+        httpx2.Client(base_url=f"{gateway.url}/v1", timeout=300, trust_env=False) as client,
+    ):
         hour = {"type": "ephemeral", "ttl": "1h"}
         system = [{"type": "text", "text": text, "cache_control": hour} for text in (PROMPT[:400], PROMPT[400:700])]
         chat = [{"role": "user", "content": "What is the capital of France?"}]
@@ -38,7 +42,7 @@ def check_the_gateway(server, folder):
 
         server.forget_own_cache()
         before = stats(folder)["hit_tokens"]
-        body |= {"messages": [{"role": "system", "content": system}, *chat], "stop": " of"}
+        body |= {"messages": [{"role": "system", "content": PROMPT[:700]}, *chat], "stop": " of"}
         stream = client.post(
             "/chat/completions", json=body | {"stream": True, "stream_options": {"include_usage": True}}
         )
@@ -47,8 +51,10 @@ def check_the_gateway(server, folder):
         said = "".join(choice["delta"].get("content", "") for choice in choices)
         assert (f"{said} of" in cold["content"][0]["text"], choices[-1]["finish_reason"]) == (True, "stop")
         assert last["usage"]["prompt_cache_hit_tokens"] == (stats(folder)["hit_tokens"] - before) // 64 * 64 >= 128
-        stranger = client.post("/chat/completions", json=body, headers={"tenant": "stranger"}).json()
+        stranger = client.post("/chat/completions", json=body | {"cache_salt": "stranger"}).json()
         assert stranger["usage"]["prompt_cache_hit_tokens"] == 0
+        assert client.post("/cache/delete", json={"everything": True}).json()["blocks"] >= 8
+        assert client.post("/chat/completions", json=body).json()["usage"]["prompt_cache_hit_tokens"] == 0
 
 
 def test_a_killed_server_answers_from_disk_through_damage_and_preemption(tmp_path, launchers):

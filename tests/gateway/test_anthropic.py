@@ -162,3 +162,24 @@ def test_an_error_names_the_place(ask, options, place):
     body = refusal.value.body
     assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
     assert body["error"]["message"].startswith(f"{place}: ")
+
+
+def test_a_coding_agents_billing_line_is_not_read_and_its_blocks_are_taken(ask, pins):
+    def system(code):
+        line = text(f"x-anthropic-billing-header: cc_version=2.1.90; cch={code};")
+        return [line, text(handbook()[:700], HOUR | {"scope": "global"})]
+
+    plain, first, second = ask(), ask(system=system("3a91f")), ask(system=system("c07d2"))
+    assert counts(first) == counts(second) == (256, 0, counts(plain)[2])
+    assert pins() == [(128, 3600), (256, 300)]
+
+    found = {"type": "search_result", "source": "tides.txt", "title": "Tides", "content": [text("High at nine.")]}
+    call = {"type": "tool_use", "id": "a", "name": "tide", "input": {}}
+
+    def length(*content):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": list(content)}
+        chat = [user(found), {"role": "assistant", "content": [call]}, user(result)]
+        return sum(counts(ask(tools=[TOOL], messages=chat)))
+
+    assert length(found) == length(text("Tides\ntides.txt\nHigh at nine."))
+    assert length({"type": "tool_reference", "tool_name": "tide"}) == length(text("The tool tide can be called."))

@@ -225,3 +225,14 @@ def test_a_body_that_is_not_json_or_is_too_large_is_refused(served, model):
     assert post(b" " * (2**25 + 1))[0] == 413
     assert post(json.dumps({"model": model, "messages": [user("a" * 2**21)]})) == (400, "messages: prompt is ")
     assert post(json.dumps({"model": model, "messages": [user("a")], "max_tokens": 1}).encode("utf-8-sig"))[0] == 200
+
+
+def test_allowed_tools_narrow_the_call_and_keep_the_prompt(ask, served, tenant, tokenizer):
+    tools = [TOOL, {"type": "function", "function": {"name": "moon"}}]
+    first = ask(tools=tools, top_logprobs=0)
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    narrowed = ask(tools=tools, tool_choice=allowed, logit_bias={str(*tokenizer.encode("}}")): 100})
+    assert [call.function.name for call in narrowed.choices[0].message.tool_calls] == ["moon"]
+    assert cached(narrowed) == (first.usage.prompt_tokens - 1) // 64 * 64
+    with pytest.raises(openai.NotFoundError, match="only before vLLM"):
+        served.openai(tenant).responses.create(model="m", input="Hi")

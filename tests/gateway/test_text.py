@@ -7,6 +7,7 @@ import pytest
 
 from tierkv.service.gateway import anthropic_api, openai_api
 from tierkv.service.gateway.answer import Answer
+from tierkv.service.gateway.calls import HERMES
 from tierkv.service.gateway.chat import Call, Chat, Keep, Part, ToolUse, Turn
 from tierkv.service.gateway.local import _Text
 from tierkv.service.gateway.prompts import Prompts
@@ -38,7 +39,7 @@ CALLED = Call("tide", {"at": "}"})
 def test_an_answer_is_the_same_however_its_text_is_divided(text, use, stop, content, finish):
     for seed in range(20):
         sent, rng, at = [], random.Random(seed), 0
-        answer = Answer(Chat("m", [], [], use, stop=stop), sent.append)
+        answer = Answer(Chat("m", [], [], use, stop=stop), HERMES, sent.append)
         while at < len(text):
             answer.feed(text[at : (at := at + rng.randint(1, 1 + seed**2))])
         answer.end("end")

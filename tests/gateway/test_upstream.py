@@ -1,4 +1,4 @@
-"""Routing and failures, in front of stand-ins. tests/engines/test_vllm_server.py has the gateway before a real vLLM."""
+"""Routing and failures, in front of stand-ins. tests/engines/test_vllm_gateway.py has a real vLLM."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import socket
 from functools import partial
 
 import anthropic
+import httpx2
 import openai
 import pytest
 from fastapi import FastAPI, Request
@@ -20,32 +21,37 @@ from tierkv.service.gateway import router
 from tierkv.service.gateway.router import Router
 from tierkv.service.gateway.settings import GatewaySettings
 
+SAID, END = {"role": "assistant", "content": "Yes\u2028"}, {"index": 0, "finish_reason": "stop"}
+USAGE = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
+
 
 class StandIn:
     def __init__(self, name, root):
         self.app, self.fault, self.requests, self.streams = FastAPI(), None, [], 0
         self.app.get("/v1/models")(lambda: {"data": [{"id": name, "root": root, "max_model_len": 1024}]})
-        self.app.post("/v1/completions")(self._complete)
+        for route in ("chat/completions", "completions", "messages", "responses"):
+            self.app.post(f"/v1/{route}")(self._complete)
 
     async def _complete(self, request: Request):
-        self.requests.append(await request.json())
+        self.requests.append(body := await request.json())
+        self.headers = request.headers
         if isinstance(self.fault, int):
             return JSONResponse({"error": {"message": "No."}}, self.fault)
-        return StreamingResponse(self._stream())
+        if body.get("stream"):
+            return StreamingResponse(self._stream(), media_type="text/event-stream")
+        return {"id": str(id(body)), "choices": [END | {"message": SAID}], "usage": USAGE}
 
     async def _stream(self):
-        def event(*choices):
-            return (
-                f"data: {json.dumps({'choices': choices, 'usage': {'completion_tokens': 1}}, ensure_ascii=False)}\n\n"
-            )
+        def event(*choices, **more):
+            return f"data: {json.dumps({'id': 'a', 'choices': choices, **more}, ensure_ascii=False)}\n\n"
 
         self.streams += 1
         try:
-            yield event({"text": "Yes\u2028", "finish_reason": None if self.fault else "stop"})
+            yield event({"index": 0, "delta": SAID})
             if self.fault == "hang":
                 await asyncio.Event().wait()
             if not self.fault:
-                yield event() + "data: [DONE]\n\n"
+                yield event(END | {"delta": {}}) + event(usage=USAGE) + "data: [DONE]\n\n"
         finally:
             self.streams -= 1
 
@@ -97,7 +103,11 @@ def test_a_failing_replica_is_passed_over_and_the_miss_says_so(ask, servers):
     holder = max(servers, key=lambda server: len(server.requests))
     holder.fault = 500
     assert ask("tide " * 70, extra_body={"tierkv": {"explain": True}}).tierkv["cache"]["reason"] == "other_replica"
-    for fault, error, message in ((503, openai.InternalServerError, "None of"), (400, openai.BadRequestError, "No")):
+    for fault, error, message in (
+        (401, openai.InternalServerError, "None of"),
+        (503, openai.InternalServerError, "No."),
+        (400, openai.BadRequestError, "No"),
+    ):
         for server in servers:
             server.fault = fault
         with pytest.raises(error, match=message):
@@ -112,7 +122,56 @@ def test_an_answer_that_breaks_off_is_an_error_in_each_apis_stream(ask, servers,
     create = partial(fleet[0].anthropic("a").messages.create, model="tiny", max_tokens=4, stream=True)
     with pytest.raises(anthropic.APIStatusError, match="api_error"):
         list(create(messages=[{"role": "user", "content": "Hi"}]))
-    assert sum(asked(servers)) == 2
+    with pytest.raises(openai.APIError, match="failed while it was answering"):
+        list(fleet[0].openai("a").responses.create(model="tiny", input="Hi", stream=True))
+    assert sum(asked(servers)) == 3
+
+
+def test_a_deletion_that_no_engine_confirms_fails_and_says_why(fleet, servers):
+    for body, status, why in (
+        ({"tenant": "acme"}, 503, "does not run tierkv's plugin"),
+        ({"everything": True}, 503, fleet[2][0]),
+        ({"model": "tiny"}, 400, "only whole tenants"),
+    ):
+        response = httpx2.post(f"{fleet[0].url}/v1/cache/delete", json=body, trust_env=False)
+        assert (response.status_code, why in response.json()["error"]["message"]) == (status, True)
+
+
+def test_a_tenants_key_and_its_ways_to_anothers_cache_stop_at_the_gateway(fleet, servers):
+    with gateway(["acme"], upstream=(fleet[2][1],), upstream_key="ours") as served:
+        create = partial(served.openai("acme").chat.completions.create, model="tiny")
+        image = {"type": "image_url", "image_url": {"url": "data:,"}, "uuid": "cat"}
+        create(messages=[{"role": "user", "content": [image]}], extra_headers={"X-Request-Id": "7"})
+        assert (servers[0].headers["authorization"], servers[0].headers["x-request-id"]) == ("Bearer ours", "7")
+        assert servers[0].requests[0]["messages"][0]["content"][0]["uuid"] != "cat"
+        for params, status in (({"remote_block_ids": [1]}, 403), ({"tierkv": {"delete": True}}, 400)):
+            with pytest.raises(openai.APIStatusError) as refusal:
+                create(messages=[], extra_body={"kv_transfer_params": params})
+            assert refusal.value.status_code == status
+
+
+def test_the_response_cache_replays_vllms_answer_streamed_or_not(fleet, servers):
+    with gateway(upstream=(fleet[2][1],), response_cache="exact") as served:
+        for first_streams in (False, True):
+            messages = [{"role": "user", "content": f"Hi {first_streams}"}]
+            ask = partial(served.openai("a").chat.completions.create, model="tiny", messages=messages)
+            list(ask(stream=first_streams))
+            whole, chunks = ask(), list(ask(stream=True))
+            assert (whole.choices[0].message.content, whole.usage.total_tokens) == (SAID["content"], 0)
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == SAID["content"]
+            assert whole.tierkv_cache == chunks[0].tierkv_cache == {"exact": True, "similarity": 1.0}
+        assert (len(servers[0].requests), served.usage("a")[0]["response_cache_hits"]) == (2, 4)
+
+
+def test_a_stream_has_the_notes_and_only_the_usage_that_was_asked_for(ask, servers):
+    first = ask("tide " * 70)
+    compared = {"comparison_response_id": first.id}
+    *_, last = chunks = list(ask("sea " * 70, stream=True, prompt_cache_options=compared))
+    assert (last.choices[0].finish_reason, last.prompt_cache_diagnostics["reason"]) == ("stop", "input_changed")
+    assert not any(chunk.usage for chunk in chunks)
+    assert (
+        list(ask("Hi", stream=True, stream_options={"include_usage": True}))[-1].usage.prompt_cache_miss_tokens == 100
+    )
 
 
 def test_a_client_that_leaves_ends_the_upstream_request(ask, servers):

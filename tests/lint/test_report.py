@@ -125,3 +125,10 @@ def test_fields_past_the_limit_are_counted_and_the_commonest_kept(monkeypatch):
     monkeypatch.setattr(report_module, "MAX_FIELDS", 1)
     report = lint_records([f"Order {i} {prose('b', 64)}" for i in range(2)] + [f"Hello {n} {RULES}" for n in NAMES])
     assert (summary(report), report.untried) == ([("name", "Hello", 4)], 1)
+
+
+def test_a_coding_agents_billing_line_is_named():
+    line = "x-anthropic-billing-header: cc_version=2.1.90; cc_entrypoint=cli; cch={};"
+    system = ([{"type": "text", "text": text} for text in (line.format(code), RULES)] for code in ("3a9", "c07", "58b"))
+    report = lint_records({"system": blocks, "messages": [{"role": "user", "content": "Go."}]} for blocks in system)
+    assert [(finding.kind, finding.samples) for finding in report.findings] == [("billing line", ("3a9", "c07", "58b"))]

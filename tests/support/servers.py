@@ -120,11 +120,11 @@ class Server:
 class Tierkv(Server):
     """`tierkv serve`. An engine's environment lacks its packages, so there a variable names another Python."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *flags):
         [self.port] = free_ports(1)
         self.url, folder = f"http://{HOST}:{self.port}", folder / "service"
         folder.mkdir()
-        command = [*own_python(), "-m", "tierkv", "serve", "--port", self.port]
+        command = [*own_python(), "-m", "tierkv", "serve", "--port", self.port, *flags]
         super().__init__(folder, [*command, "--path", "cache", "--host", "16MiB", "--disk", "64MiB"])
 
     def ping(self):

@@ -71,6 +71,8 @@ def _as_json(report: "Report", tokenizer: str | None, block_tokens: int) -> dict
 
 
 def _as_text(report: "Report", tokenizer: str | None, block_tokens: int) -> str:
+    from tierkv.lint.report import BILLING
+
     lines = [
         f"Prompts: {report.prompts:,}   Tokens: {report.now.tokens:,}   Tokens in a block: {block_tokens:,}",
         "Counts are approximate. Give --tokenizer for a model's own."
@@ -90,6 +92,8 @@ def _as_text(report: "Report", tokenizer: str | None, block_tokens: int) -> str:
         ]
         if finding.if_last.share - report.now.share < _NO_GAIN < report.if_all_last.share - finding.if_last.share:
             lines[-1] += " (another field must move too)"
+        if finding.kind == BILLING:
+            lines.append("  The x-anthropic-billing-header line is not for the model. Drop it, as the gateway does.")
     if len(report.findings) > 1:
         lines += ["", f"Reusable if all these fields came last: {report.if_all_last.share:.1%}"]
     if not report.findings:

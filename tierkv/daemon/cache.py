@@ -31,7 +31,8 @@ class Cache:
         self.sessions: dict[str, Session] = {}  # By the token that lets a worker in.
         self.clients = Clients()
         self._admit = admit or (lambda layout: core.add_groups(KeyMaker(layout).groups))
-        self.on_forget: Callable[[list[str | None]], object] = list  # Hears of tenants that are deleted whole.
+        # A gateway's part in a deletion. It is given the tenants if they are deleted whole, and the count so far.
+        self.delete_beyond: Callable[[Sequence[str | None] | None, int], int] = lambda tenants, count: count
         self._layouts: dict[Layout, None] = {}
 
     def admit(self, layout: Layout) -> None:
@@ -50,10 +51,11 @@ class Cache:
             return [*self.catalog.salted(salt)]
         return [tenant, *self.catalog.users(tenant), *self.catalog.salted(tenant)] if tenant else [tenant]
 
-    def delete(self, model: str | None, tenants: Sequence[str | None]) -> int:
+    def delete(self, model: str | None, tenants: Sequence[str | None], by_salt: bool) -> int:
+        return self.delete_beyond(None if by_salt or model is not None else tenants, self._delete(model, tenants))
+
+    def _delete(self, model: str | None, tenants: Sequence[str | None]) -> int:
         """Each name costs a pass over the index, so a later one that has no blocks here is left out."""
-        if model is None:
-            self.on_forget(list(tenants))
         with self.core.call() as core:
             if core.remote:  # It must be told each name. An account goes last, or its users would be counted twice.
                 return sum(core.delete(None, model, tenant) for tenant in reversed(dict.fromkeys(tenants)))

@@ -191,7 +191,7 @@ class Calls:
 
     def delete(self, model: str | None, tenant: str | None, salt: str | None, everything: bool) -> int:
         check_deletion(False, False, tenant if salt is None else "", model, everything)
-        return self._cache.delete(model, self._cache.tenants(tenant, salt))
+        return self._cache.delete(model, self._cache.tenants(tenant, salt), salt is not None)
 
     def reset(self) -> None:
         self._store._reset()

@@ -4,12 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from tierkv.lint.align import Gap, find_gaps
 from tierkv.lint.words import Words
-from tierkv.traces.prompt import Prompt
+from tierkv.traces.prompt import Prompt, common_length
 
 _CONTEXT_WORDS = 8
 _MAX_LABEL_WORDS = 128
@@ -82,7 +82,7 @@ def move_last(prompt: Prompt, spans: Iterable[Span]) -> Prompt:
 
 
 def _common_start(one: str, other: str) -> str:
-    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+    return one[: common_length(one, other)]
 
 
 def _fields_of(gap: Gap, words: Words, prompts: Sequence[Prompt]) -> Iterator[tuple[Site, _Ranges]]:

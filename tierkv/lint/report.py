@@ -8,8 +8,10 @@ from itertools import islice
 from tierkv.lint.fields import Field, Site, Span, find_fields, move_last, value_of
 from tierkv.lint.kinds import kind_of
 from tierkv.traces.blocks import Blocks, Reuse, replay, to_blocks
-from tierkv.traces.prompt import Prompt
+from tierkv.traces.prompt import BILLING_LINE, Prompt
 from tierkv.traces.tokens import Tokenize
+
+BILLING = "billing line"
 
 # Each field costs two replays, in which the prompts that have it are tokenized again.
 MAX_FIELDS = 200
@@ -121,4 +123,11 @@ def _describe(field: Field, prompts: Sequence[Prompt], if_last: Reuse) -> Findin
     distinct = list(islice(values, 100))
     samples = tuple(value if len(value) <= 60 else value[:57] + "..." for value in distinct[:3])
     origin = prompts[next(iter(field.spans))].origin
-    return Finding(field.site, kind_of(distinct, field.site.before), samples, len(field.spans), origin, if_last)
+    is_billing = all(_in_billing_line(prompts[index], span) for index, span in field.spans.items())
+    kind = BILLING if is_billing else kind_of(distinct, field.site.before)
+    return Finding(field.site, kind, samples, len(field.spans), origin, if_last)
+
+
+def _in_billing_line(prompt: Prompt, span: Span) -> bool:
+    line = BILLING_LINE.match(prompt.parts[span.part].text)
+    return bool(line and span.start < line.end())

@@ -102,6 +102,13 @@ class EveryMachine:
                 each.enter_context(contextlib.suppress(PinError))
                 each.callback(store.unpin, pin_id)
 
+    def delete(self, *, tenant: str) -> int:
+        counts = list[int]()
+        with contextlib.ExitStack() as each:
+            for store in self.stores:
+                each.callback(lambda store: counts.append(store.delete(tenant=tenant)), store)
+        return sum(counts)
+
     def _reset(self) -> None:
         with contextlib.ExitStack() as each:  # One that fails does not keep the others from it.
             for store in self.stores:

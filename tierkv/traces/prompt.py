@@ -1,8 +1,12 @@
 """One logged request, whatever API it was written for, as the text that the model reads."""
 
 import json
+import operator
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import takewhile
 from typing import Any
 
 from tierkv.errors import InputError
@@ -13,6 +17,8 @@ TEXT, TOOLS = " text", " tools"
 ENVELOPES = ("request", "body", "params", "payload")
 # Requests share blocks only if all of these are equal.
 SCOPE = ("tenant", "model", "cache_salt")
+# Claude Code starts its system prompt with a line for the provider's accounts, which differs in each request.
+BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\n*")
 
 _BODIES = ("messages", "prompt", "text")
 _MEDIA = {"image", "image_url", "input_image", "input_audio", "audio_url", "video_url", "file", "input_file"}
@@ -128,3 +134,8 @@ def _dump(value: object) -> str:
 def show(value: object) -> str:
     text = json.dumps(value, default=lambda _: None)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    """Of the start that two prompts share, as text or as tokens."""
+    return sum(takewhile(bool, map(operator.eq, one, other)))
