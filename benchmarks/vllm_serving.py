@@ -5,24 +5,31 @@ Run it with `make bench-vllm`. The servers take turns request by request, and ea
 
 import json
 import os
+import re
 import signal
 import statistics
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import httpx2
 import transformers
 
-from benchmarks.measuring import report, require
+from benchmarks.measuring import interleaved, report, require
 from tests.engines.vllm_server import MODEL, Server, tierkv_flags
+from tests.support.servers import Tierkv
 from tierkv.cli.reaching import running_cache
+from tierkv.service.gateway.upstream.servers import salt_of
 
 CHATS, TURNS, DOCUMENT, QUESTION, ANSWER = 4, 3, 2048, 24, 8
 PAGES = 100  # Of 32 tokens: one and a half chats, so that each turn finds its own pushed out.
 MISSES, MISS_TOKENS = 30, 512
+GATEWAY_ROUNDS = 100
+_TEXT = re.compile(r'"(content|text)": ?"[^"]')
 
 
 def timed_request(server: Server, prompt: list[int]) -> tuple[float, float, int, list[int]]:
@@ -108,10 +115,47 @@ def misses(race: Race, text: list[int]) -> None:
             report(f"0% hits, {what}, {name} / plain vLLM (quartiles {low:.3f}, {high:.3f})", middle, at_most=1.02)
 
 
+def gateway(stack: ExitStack, text: str) -> None:
+    """One server, asked directly and through `tierkv serve` in turns. The prompt is in vLLM's own cache."""
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    server = stack.enter_context(Server(scratch, *tierkv_flags(scratch / "cache"), pages=PAGES, context=2560))
+    front = stack.enter_context(Tierkv(scratch, "--upstream", server.url))
+    client = stack.enter_context(httpx2.Client(timeout=300, trust_env=False))
+    system = {"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}
+    question = {"role": "user", "content": "What is this about?"}
+    shared = {"model": MODEL, "max_tokens": 1, "temperature": 0, "stream": True, "cache_salt": salt_of("")}
+    bodies = {
+        "/v1/chat/completions": shared | {"messages": [{"role": "system", "content": text}, question]},
+        "/v1/messages": shared | {"system": [system], "messages": [question]},
+    }
+
+    def first_token(url: str, body: dict[str, object]) -> float:
+        start = time.perf_counter()
+        with client.stream("POST", url, json=body) as response:
+            times = [time.perf_counter() for line in response.iter_lines() if _TEXT.search(line)]
+        require(times, "a token")
+        return times[0] - start
+
+    for route, body in bodies.items():
+        passed = {name: value for name, value in body.items() if name != "cache_salt"}
+        trials = {
+            "vLLM": partial(first_token, server.url + route, body),
+            "the gateway": partial(first_token, front.url + route, passed),
+        }
+        seconds = interleaved(trials, GATEWAY_ROUNDS)
+        report(f"{route}, first token, gateway / vLLM", seconds["the gateway"] / seconds["vLLM"], at_most=1.05)
+    [row] = client.get(f"{front.url}/v1/usage").json()["data"]
+    require(row["cached_tokens"] >= DOCUMENT * (row["requests"] - 1), "a hit on all of the document")
+
+
 def main() -> None:
     prose = "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types", "compound"))
-    text = transformers.AutoTokenizer.from_pretrained(MODEL)(prose, verbose=False)["input_ids"]
-    parts = sys.argv[1:] or ["chats", "misses"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    text = tokenizer(prose, verbose=False)["input_ids"]
+    parts = sys.argv[1:] or ["chats", "misses", "gateway"]
+    if "gateway" in parts:
+        with ExitStack() as stack:
+            gateway(stack, tokenizer.decode(text[:DOCUMENT]))
     if "chats" in parts:
         with ExitStack() as stack:
             chats(Race(stack, {"tierkv": {}, "tierkv, disk only": {"host": 0}}, example=True), text)

@@ -220,12 +220,12 @@ def test_a_coding_agents_turns_hit_and_its_breakpoints_are_pins(fleet, ours):
     fleet.server.forget_own_cache()
     assert turn("c07d2", [*chat, {"role": "system", "content": "A new month has begun."}]) == (192, 0)
 
-    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
-    late = [*ASKED, {"role": "system", "content": "Call a tool."}]
-    answer = ours.chat.create(
-        model=MODEL, messages=late, tools=TOOLS, tool_choice=allowed, max_tokens=40, temperature=0
-    )
-    assert answer.choices[0].message.tool_calls[0].function.name == "tide"
+    def length(**tools):
+        late = [*ASKED, {"role": "system", "content": "Call a tool."}]
+        return ours.chat.create(model=MODEL, messages=late, max_tokens=1, **tools).usage.prompt_tokens
+
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    assert length(tools=TOOLS, tool_choice=allowed) == length(tools=TOOLS[1:]) < length(tools=TOOLS)
 
 
 def test_a_kept_response_is_its_tenants_alone(fleet, ours):

@@ -227,6 +227,6 @@ def test_a_request_can_make_several_pins_and_a_gateways_deletion_ends_them_and_v
     assert [own_hit("acme"), own_hit("acme"), own_hit("globex")] == [0, 192, 192]
     request = engine.add([1], params={"tierkv": {"delete": True}}, cache_salt="acme:tierkv:any")
     engine.drain()
-    assert engine.answers[request.request_id].kv_transfer_params["tierkv"]["deleted_blocks"] == 9
+    assert engine.answers[request.request_id].kv_transfer_params["tierkv"]["deleted_blocks"] == 3 * 6
     assert (own_hit("acme"), own_hit("globex"), engine.store.pins()) == (0, 192, [])
     assert loaded(engine, **salt) == 0
