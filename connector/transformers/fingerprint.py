@@ -12,6 +12,7 @@ import transformers
 from xxhash import xxh3_128
 
 from tierkv.connector.transformers.refusal import UncacheableError
+from tierkv.connector.transformers.rotary import short_tables
 from tierkv.keys import digest
 
 _SAMPLES = 32
@@ -52,7 +53,7 @@ class _Inventory:
 
 
 def _own_tensors(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    for table in (module._parameters, module._buffers):
+    for table in (module._parameters, module._buffers | short_tables(module)):
         yield from ((prefix + name, tensor) for name, tensor in table.items() if tensor is not None)
 
 

@@ -13,6 +13,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from tierkv.connector.transformers.cache_map import CacheMap
 from tierkv.connector.transformers.refusal import UncacheableError
+from tierkv.connector.transformers.rotary import short_lengths
 from tierkv.connector.transformers.workspace import Workspace
 from tierkv.errors import ConfigError
 
@@ -92,12 +93,7 @@ class Engine:
         """Lengths past which a token's KV depends on more than the tokens up to it, each with its cause."""
         yield float("inf"), ""
         rescales = "this model's rotary embedding changes with the length"
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-            if parameters.get("rope_type") == "longrope":
-                yield parameters["original_max_position_embeddings"], rescales
-            elif "dynamic" in str(parameters.get("rope_type")):
-                yield self.config.max_position_embeddings - 1, rescales
+        yield from ((length, rescales) for length in short_lengths(self.model, self.config))
         # Any `sliding_window` in a configuration makes the cache forget, whether or not the model's code masks it. A
         # trial run would have to be as long as the window.
         sources = {sys.modules.get(kind.__module__) for module in self.model.modules() for kind in type(module).__mro__}

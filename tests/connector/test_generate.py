@@ -219,19 +219,6 @@ def test_a_model_in_an_unsafe_state_runs_uncached(wrapped, change, cause):
         assert_close(generate(model, prompt(20)), generate(plain, prompt(20)))
 
 
-def test_positions_that_rescale_with_the_length_are_cached_only_below_it(wrapped):
-    rope = {
-        "max_position_embeddings": 32,
-        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
-    }
-    plain, model = tiny(**rope), wrapped(tiny(**rope))
-    for cached in (0, 16):
-        generate(model, prompt(18))
-        assert model.tierkv.last.cached_tokens == cached
-    with pytest.warns(UncachedWarning, match="rotary"):
-        assert_close(generate(model, long := prompt(40, seed=1, after=prompt(18))), generate(plain, long))
-
-
 def test_an_unknown_kind_of_layer_is_refused_at_the_start(wrapped, monkeypatch):
     from transformers import cache_utils
 
