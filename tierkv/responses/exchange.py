@@ -3,12 +3,14 @@
 import json
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tierkv.errors import Error
 from tierkv.responses import streams
 from tierkv.responses.cache import MAX_RESPONSE_BYTES, ResponseCache
+from tierkv.responses.endings import ended_well
 
 MARK = "tierkv_cache"
 
@@ -41,11 +43,14 @@ class Exchange:
             return None
         if "messages" not in (body := json.loads(request.read())):
             return None
+        options = body.get("stream_options") or {}
+        if any(options[name] for name in options if name not in ("include_usage", "include_obfuscation")):
+            return None
         headers = {name: value for name, value in request.headers.items() if not _TRANSPORT_HEADERS.fullmatch(name)}
         return cls(cache, tenant, body | {MARK: [str(request.url), headers]}, refresh="no-cache" in control)
 
-    def find(self) -> Any:
-        """The cached response with its mark, or None."""
+    def find(self, fits: Callable[[dict[str, Any]], bool] = ended_well) -> Any:
+        """The cached response with its mark, or None. It is checked again, since the first release kept failures."""
         try:
             match = None if self.refresh else self.cache.lookup(self.request, tenant=self.tenant)
         except Error as error:
@@ -55,7 +60,7 @@ class Exchange:
             return None
         mark = {"exact": match.exact, "similarity": match.similarity}
         if isinstance(match.response, dict):
-            return match.response | {MARK: mark}
+            return match.response | {MARK: mark} if fits(match.response) else None
         text = MarkedText(match.response)
         text.tierkv_cache = mark
         return text
@@ -63,7 +68,7 @@ class Exchange:
     def keep(self, response: Any) -> None:
         if not isinstance(response, dict | str):
             _log.warning("A %s is not cached. Return a dict or text.", type(response).__name__)
-        elif isinstance(response, str) or not response.get("error"):
+        elif isinstance(response, str) or ended_well(response):
             try:
                 self.cache.store(self.request, response, tenant=self.tenant)
             except Error as error:
@@ -71,20 +76,35 @@ class Exchange:
 
     def find_body(self) -> tuple[str, bytes] | None:
         """The content type and the body with which the server would have answered."""
-        if (response := self.find()) is None:
+        if (response := self.find(self._can_replay)) is None:
             return None
         if not self.request.get("stream"):
             return "application/json", json.dumps(response).encode()
-        with_usage = bool((self.request.get("stream_options") or {}).get("include_usage"))
-        return "text/event-stream", streams.replay(response, with_usage)
+        return "text/event-stream", streams.replay(response, self._wants_usage)
 
     def keep_body(self, body: bytes) -> None:
         try:
-            response: Any = streams.assemble(body) if self.request.get("stream") else json.loads(body)
-            streams.replay(response, with_usage=False)  # Fails for anything but a chat response.
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            response = streams.assemble(body) if self.request.get("stream") else json.loads(body)
+        except (ValueError, RecursionError):
             return
-        self.keep(response)
+        if isinstance(response, dict) and streams.is_whole(response):
+            self.keep(response | {MARK: {"asked_for_usage": self._wants_usage}})
+
+    @property
+    def _wants_usage(self) -> bool:
+        return not self.request.get("stream") or bool((self.request.get("stream_options") or {}).get("include_usage"))
+
+    def _can_replay(self, stored: dict[str, Any]) -> bool:
+        if not (streams.is_whole(stored) and ended_well(stored)):
+            return False
+        match stored.get(MARK):
+            case {"asked_for_usage": asked}:
+                pass
+            case _:
+                asked = not streams.joined_by_first_release(stored)
+                if not (asked or streams.is_only_text(stored)):
+                    return False
+        return bool(asked or stored.get("usage") or not self._wants_usage)
 
 
 class Recording:
