@@ -1,6 +1,6 @@
 """True and false hits of the response cache, on the model-labelled pairs in pairs/.
 
-The guards and the threshold were set on tuning.tsv. held_out.tsv was written afterwards: change neither to suit it.
+The guards and the threshold were set on tuning.tsv. Change neither to suit held_out.tsv or fresh.tsv.
 """
 
 import csv
@@ -51,19 +51,18 @@ def false(pairs: list[Pair]) -> list[Pair]:
 
 def main() -> None:
     embedder = functools.cache(Encoder(DEFAULT_EMBEDDER))
-    tuning, held_out = read("tuning"), read("held_out")
+    tuning = read("tuning")
     lowest = next(step for step in range(80, 101) if not false(hits(tuning, embedder, step / 100, guards=True)))
     require((lowest + MARGIN) / 100 == DEFAULT_THRESHOLD, f"a default threshold of {(lowest + MARGIN) / 100}")
-    for name, pairs in (("tuning", tuning), ("held out", held_out)):
+    for name in ("tuning", "held_out", "fresh"):
+        pairs = read(name)
         print(f"  {name}: hits among {len(pairs) // len(SORTS)} pairs of each sort")
-        for guards, threshold in itertools.product((False, True), (0.8, 0.9, DEFAULT_THRESHOLD, 0.95, 0.98)):
+        for guards, threshold in itertools.product((False, True), (0.8, DEFAULT_THRESHOLD, 0.98)):
             found = Counter(pair.sort for pair in hits(pairs, embedder, threshold, guards))
             print(f"    guards={guards}, {threshold:.2f}: " + ", ".join(f"{sort} {found[sort]}" for sort in SORTS))
-    for guards in (False, True):
-        found_pairs, wrong = hits(held_out, embedder, DEFAULT_THRESHOLD, guards), len(false(held_out))
-        mistakes = false(found_pairs)
-        print(f"  false hits by kind, guards={guards}: {dict(Counter(pair.kind for pair in mistakes))}")
-        report(f"held out, guards={guards}, false hits", len(mistakes) / wrong)
-        report(f"held out, guards={guards}, true hits", (len(found_pairs) - len(mistakes)) / (len(held_out) - wrong))
-    for pair in mistakes:
-        print(f"  false hit: {pair.stored!r} answered {pair.asked!r}")
+        by_default = hits(pairs, embedder, DEFAULT_THRESHOLD, guards=True)
+        mistakes, has_targets = false(by_default), name == "held_out"
+        for pair in mistakes:
+            print(f"    false hit: {pair.stored!r} answered {pair.asked!r}")
+        report(f"{name}, false hits", len(mistakes), at_most=2 if has_targets else None)
+        report(f"{name}, paraphrases that hit", len(by_default) - len(mistakes), at_least=27 if has_targets else None)

@@ -22,9 +22,10 @@ from tierkv.errors import ClosedError, ConfigError, InputError
 from tierkv.keys import check_name, digest
 from tierkv.responses.embedding import DEFAULT_EMBEDDER, Encoder
 from tierkv.responses.entry import Entry, Vector
-from tierkv.responses.guards import Wording, differ
+from tierkv.responses.guards import differ
 from tierkv.responses.journal import Journal, Row
 from tierkv.responses.question import Question
+from tierkv.responses.wording import Wording
 from tierkv.settings import is_seconds
 from tierkv.sizes import MIB, parse_size
 
