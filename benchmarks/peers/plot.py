@@ -8,15 +8,15 @@ from html import escape
 from benchmarks.peers.results import Row
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 860, 330, 690, 64, 19
-_MET, _MISSED, _PLAIN = "#1b6ca8", "#c8501e", "#8a939b"
+_AHEAD, _BEHIND = "#1b6ca8", "#c8501e"
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(text)}</text>'
 
 
-def _line(x: float, top: float, bottom: float, colour: str, width: int = 1) -> str:
-    return f'<path d="M{x:.1f} {top:.0f}V{bottom:.0f}" stroke="{colour}" stroke-width="{width}"/>'
+def _line(x: float, top: float, bottom: float, colour: str) -> str:
+    return f'<path d="M{x:.1f} {top:.0f}V{bottom:.0f}" stroke="{colour}"/>'
 
 
 def svg(rows: Iterable[Row]) -> str:
@@ -28,15 +28,14 @@ def svg(rows: Iterable[Row]) -> str:
         return _LEFT + (math.log2(ratio) - low) / (high - low) * (_RIGHT - _LEFT)
 
     marks, y = [], _TOP
-    for measure, group in itertools.groupby(rows, lambda row: row.measure):
-        marks.append(_text(16, y + 13, measure.title, 'font-weight="bold"'))
+    for title, group in itertools.groupby(rows, lambda row: row.measure.title):
+        marks.append(_text(16, y + 13, title, 'font-weight="bold"'))
         for row in group:
-            target, (start, end) = measure.against_peer, sorted((x(1), x(row.of_peer)))
-            colour = _PLAIN if target is None else _MET if row.of_peer >= target else _MISSED
+            start, end = sorted((x(1), x(row.of_peer)))
+            colour = _AHEAD if row.of_peer >= 1 else _BEHIND
             marks += [
                 _text(_LEFT - 10, y + 13, row.case.title, 'text-anchor="end"'),
                 f'<rect x="{start:.1f}" y="{y + 3}" width="{end - start:.1f}" height="{_LINE - 6}" fill="{colour}"/>',
-                _line(x(target), y + 1, y + _LINE - 1, "#111", 2) if target else "",
                 _text(_RIGHT + 12, y + 13, f"{row.of_peer:.2f}x {row.best_peer}"),
             ]
             y += _LINE
@@ -46,7 +45,7 @@ def svg(rows: Iterable[Row]) -> str:
         + _text(x(2**power), y + 8, f"{2**power:g}x", 'text-anchor="middle"')
         for power in range(low, high + 1)
     ]
-    key = "Right of 1x, tierkv is ahead. A black mark is the target. Blue: met. Orange: missed. Grey: no target."
+    key = "Right of 1x, tierkv is ahead."
     return "\n".join(
         (
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y + 22}" font-family="sans-serif" '
