@@ -105,6 +105,7 @@ class SchedulerSide:
             tracked = self._tracked[request.request_id] = _Tracked(
                 wishes, read_hints(getattr(request, "kv_hints", None))
             )
+            self._deletions.note_request(request)
             for lease in tracked.leases.release:
                 self._pinner.release(tenant_of(request), lease)
             # Embeddings are not in the keys, and streamed input rewrites its tokens.
@@ -189,6 +190,7 @@ class SchedulerSide:
     def orders(self, output: Any) -> Orders:
         """Called before vLLM counts this step's tokens as computed."""
         offers = output.kv_connector_block_state.boundary_state_offloads
+        self._deletions.note_step(output)
         pinning = []
         for request_id, scheduled in output.num_scheduled_tokens.items() if self._stores_blocks else ():
             if (tracked := self._tracked.get(request_id)) and tracked.request:

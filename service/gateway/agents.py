@@ -11,6 +11,7 @@ from tierkv.traces.prompt import BILLING_LINE
 Json: TypeAlias = dict[str, Any]
 
 _SYSTEM = ("system", "developer")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")  # vLLM takes these only from a system message, wherever it stands.
 
 
 def objects(value: Any) -> list[Json]:
@@ -18,13 +19,13 @@ def objects(value: Any) -> list[Json]:
 
 
 def messages_key(body: Json) -> str:
-    return "messages" if "messages" in body else "input"
+    return "input" if body.get("messages") is None else "messages"
 
 
 def blocks(body: Json) -> Iterator[Json]:
     """Those of each message, and those inside a tool's result."""
-    for message in objects(body.get(messages_key(body))):
-        for block in objects(message.get("content")):
+    for message in [*objects(body.get("messages")), *objects(body.get("input"))]:
+        for block in [*objects(message.get("content")), *objects(message.get("output"))]:
             yield block
             if block.get("type") == "tool_result":
                 yield from objects(block.get("content"))
@@ -33,8 +34,8 @@ def blocks(body: Json) -> Iterator[Json]:
 def adapt(body: Json, one_system: bool) -> None:
     """`one_system` says that the model's template takes a system message only at the start."""
     key = messages_key(body)
-    for holder, name in ((body, "system"), (body, "instructions")):
-        _drop_billing_line(holder, name)
+    for name in ("system", "instructions"):
+        _drop_billing_line(body, name)
     for message in objects(body.get(key)):
         if message.get("role") in _SYSTEM:
             _drop_billing_line(message, "content")
@@ -44,8 +45,7 @@ def adapt(body: Json, one_system: bool) -> None:
             block.clear()
             block.update(type="text", text=text, **kept)
     if one_system and isinstance(body.get(key), list):
-        has_first = bool(body.get("system") or body.get("instructions"))
-        body[key] = _fold_system(body[key], has_first, "text" if key == "messages" else "input_text")
+        body[key] = _fold_system(body[key], "text" if key == "messages" else "input_text")
 
 
 def _drop_billing_line(holder: Json, name: str) -> None:
@@ -67,22 +67,25 @@ def _as_text(block: Json) -> str | None:
     return "\n".join(line for line in lines if line and isinstance(line, str))
 
 
-def _fold_system(messages: list[Any], has_first: bool, kind: str) -> list[Any]:
+def _fold_system(messages: list[Any], kind: str) -> list[Any]:
     """A later system message becomes part of the user's turn where it stands. Moved to the front, it would change the
     start of the prompt, and all that follows would miss."""
-    folded, joins = list[Any](), False
+    folded, joins, tool_changes = list[Any](), False, list[Json]()
     for message in messages:
-        is_system = isinstance(message, dict) and message.get("role") in _SYSTEM
-        if is_system and (has_first or folded):
-            is_leading = not has_first and len(folded) == 1 and _role(folded[0]) in _SYSTEM
-            message = message | {"role": folded[0]["role"] if is_leading else "user"}
+        is_system = _role(message) in _SYSTEM
+        if is_system and folded:
+            parts = _parts(message["content"], kind)
+            tool_changes += [part for part in objects(parts) if part.get("type") in _TOOL_CHANGES]
+            is_leading = len(folded) == 1 and _role(folded[0]) in _SYSTEM
+            texts = [part for part in parts if part not in tool_changes]
+            message = message | {"role": folded[0]["role"] if is_leading else "user", "content": texts}
         if folded and (joins or is_system) and _role(message) == _role(folded[-1]) is not None:
-            parts = [_parts(one["content"], kind) for one in (folded[-1], message)]
-            folded[-1] = folded[-1] | {"content": parts[0] + parts[1]}
+            before, after = (_parts(one["content"], kind) for one in (folded[-1], message))
+            folded[-1] = folded[-1] | {"content": before + after}
         else:
             folded.append(message)
         joins = is_system
-    return folded
+    return [{"role": "system", "content": tool_changes}, *folded] if tool_changes else folded
 
 
 def _role(message: Any) -> Any:

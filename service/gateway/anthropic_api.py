@@ -33,10 +33,11 @@ _ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found
 _ERRORS |= {429: "rate_limit_error", 503: "overloaded_error"}
 
 
-class CacheControl(Closed):
-    type: Literal["ephemeral"]
+class CacheControl(Object):
+    """Agents add fields of their own, such as `scope`."""
+
+    type: Literal["ephemeral"] = "ephemeral"
     ttl: Literal["5m", "1h"] = "5m"
-    scope: Any = None  # Tenants share nothing, whatever it says.
 
 
 class Markable(Object):

@@ -45,9 +45,9 @@ def text_or_blocks(blocks: Any) -> BeforeValidator:
 _Body = TypeVar("_Body", bound=Object)
 
 
-def load(body: bytes) -> dict[str, Any]:
+def load(body: bytes, allow_inf_nan: bool = False) -> dict[str, Any]:
     try:
-        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=allow_inf_nan)
     except ValueError as error:
         raise RefusedError(f"The body is not JSON in UTF-8: {error}.") from None
     if not isinstance(data, dict):
@@ -87,9 +87,22 @@ def tool_use(schemas: Mapping[str, dict[str, Any]], mode: str, name: str | None,
         for tool, schema in schemas.items()
         if isinstance(properties := schema.get("properties"), dict)
         for key, described in properties.items()
-        if isinstance(described, dict) and described.get("type") == "string"
+        if _may_be_text(described)
     )
     return ToolUse(frozenset(() if mode == "none" else schemas), required, name, parallel and name is None, texts)
+
+
+def _may_be_text(schema: Any) -> bool:
+    match schema:
+        case {"type": str(kind)}:
+            return kind == "string"
+        case {"type": list(kinds)}:
+            return "string" in kinds
+        case {"anyOf": list(choices)} | {"oneOf": list(choices)}:
+            return any(map(_may_be_text, choices))
+        case {"enum": [str(), *_]}:
+            return True
+    return False
 
 
 def check_answered(call_id: str | None, calls: set[str], place: Place) -> None:

@@ -1,5 +1,7 @@
 """How a model writes a tool call. It is learned from its chat template, which writes past calls the same way."""
 
+import ast
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from tierkv.traces.prompt import common_length
 
 _OBJECT = re.compile(r'\{\s*"name":\s*"$')
 _NAME, _KEYS, _VALUES = "zqname", ("zqfirst", "zqsecond"), ("zqone", "zqtwo")
-_TRIAL = Call(_NAME, {"text": "a b\nc", "count": 3, "nested": {"on": [True]}})
+_TRIAL = Call(_NAME, {"text": "a b\nc", "count": 3, "flag": False, "nested": {"on": [True]}})
 _TRIAL_USE = ToolUse(frozenset({_NAME}), texts=frozenset({(_NAME, "text")}))
 
 
@@ -75,8 +77,7 @@ class CallForm:
             if not (found := re.match(f"{pair}(?={_loosely(self.next_key)}|{ends})", text, re.DOTALL)):
                 return None
             key, value = found.groups()
-            parsed = None if (name, key) in use.texts else _read_json(value)
-            arguments[key] = parsed[0] if parsed and not parsed[1].strip() else value
+            arguments[key] = value if (name, key) in use.texts else _read_value(value)
             text, before = text[found.end() :], self.next_key
         return Call(name, arguments), text
 
@@ -109,6 +110,14 @@ def learn(write: Callable[[list[Call]], str | None]) -> CallForm | None:
 def _loosely(text: str) -> str:
     """A pattern for the text with any space where it has some, and after it."""
     return r"\s*" + "".join(rf"{re.escape(word)}\s*" for word in text.split())
+
+
+def _read_value(text: str) -> Any:
+    """Templates write some values as JSON and others as Python does."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return from_json(json.dumps(parse(text.strip())), allow_inf_nan=False)
+    return text
 
 
 def _read_json(text: str) -> tuple[Any, str] | None:

@@ -53,8 +53,6 @@ class Turn:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The names are vLLM's, so that they can be sent on as they are."""
-
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0

@@ -26,12 +26,13 @@ from tierkv.service.gateway.chat import (
 
 ID_PREFIX = "chatcmpl-"
 KEEPS = {"in_memory": Keep(300), "30m": Keep(1800), "12h": Keep(43_200, True), "24h": Keep(86_400, True)}
+KEEPS["in-memory"] = KEEPS["in_memory"]
 _FINISHES = {"end": "stop", "stop": "stop", "calls": "tool_calls", "length": "length", "context": "length"}
-Retention = Literal["in_memory", "24h"]
+Retention = Literal["in_memory", "in-memory", "24h"]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
-class Breakpoint(Closed):
+class Breakpoint(Object):
     mode: Literal["explicit"]
     ttl: Literal["30m", "12h"] | None = None
 

@@ -1,5 +1,6 @@
 """Turns a chat into tokens, and finds its breakpoints among them."""
 
+import contextlib
 import dataclasses
 import logging
 import re
@@ -70,9 +71,12 @@ class Prompts:
             text = self._try([question, {"role": "assistant", "content": "", "tool_calls": made}], listed) or ""
             return text[len(head.rstrip()) :].removesuffix(tail).strip() if text.startswith(head.rstrip()) else None
 
-        if (form := learn(write)) or write([Call("a", {})]) == "":
+        called = {"role": "assistant", "content": "", "tool_calls": [made := _call(0, "a", {})]}
+        chat: list[Json] = [{"role": "system", "content": _CUT}, question, called, _result(made, "a")]
+        keeps_all = all(_CUT in (self._try(messages, listed) or "") for messages in (chat, [*chat, question]))
+        if ((form := learn(write)) and keeps_all) or write([Call("a", {})]) == "":
             return True, form
-        _log.warning("The chat template's tool calls cannot be read, so the model is given tools as Hermes is.")
+        _log.warning("The gateway cannot use the chat template's tool calls, so the model is given tools as Hermes is.")
         return False, None
 
     def decode(self, tokens: list[int], special: bool = False) -> str:
@@ -140,15 +144,13 @@ class Prompts:
                     continue
                 text, carried = self._mark(Part(fields.get("text", part.text), carried), keeps), ()
                 if "result" in fields:
-                    call = made[fields["result"]]
-                    named = {"tool_call_id": call["id"], "name": call["function"]["name"]}
-                    messages.append({"role": "tool", "content": text} | named)
+                    messages.append(_result(made[fields["result"]], text))
                 else:
                     texts.append(text)
             if texts or calls or count == len(messages):
                 called = {"tool_calls": calls} if calls else {}
                 messages.append({"role": turn.role, "content": "\n".join(texts), **called})
-        return messages
+        return messages if self.calls.joint else _one_call_at_a_time(messages)
 
     def _as_text(self, value: Any) -> Any:
         """JSON in which no string spells a control token."""
@@ -177,11 +179,27 @@ def _call(number: int, name: str, arguments: Any) -> Json:
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def _result(call: Json, text: str) -> Json:
+    return {"role": "tool", "content": text, "tool_call_id": call["id"], "name": call["function"]["name"]}
+
+
 def _parsed(arguments: str) -> Any:
-    try:
-        return from_json(arguments or "{}")
-    except ValueError:
-        raise RefusedError(f"The arguments of a tool call are not JSON: {arguments!r:.80}.", ("messages",)) from None
+    """A call that was cut off stays in the chat, with no arguments."""
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := from_json(arguments), dict):
+            return parsed
+    return {}
+
+
+def _one_call_at_a_time(messages: list[Json]) -> list[Json]:
+    """For a template that takes one call in a turn. Each further call goes just before its result."""
+    apart, later = list[Json](), dict[str, Json]()
+    for message in messages:
+        if call := later.pop(message.get("tool_call_id", ""), None):
+            apart.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        later |= {call["id"]: call for call in message.get("tool_calls", ())[1:]}
+        apart.append(message | {"tool_calls": message["tool_calls"][:1]} if "tool_calls" in message else message)
+    return apart
 
 
 def _with_tools(chat: Chat) -> list[Turn]:

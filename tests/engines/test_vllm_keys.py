@@ -230,3 +230,21 @@ def test_a_request_can_make_several_pins_and_a_gateways_deletion_ends_them_and_v
     assert engine.answers[request.request_id].kv_transfer_params["tierkv"]["deleted_blocks"] == 3 * 6
     assert (own_hit("acme"), own_hit("globex"), engine.store.pins()) == (0, 192, [])
     assert loaded(engine, **salt) == 0
+
+
+@pytest.mark.parametrize("kinds", [("window",), ("full", "window"), ("full", "state")], ids="+".join)
+@pytest.mark.parametrize("is_preempted", [False, True])
+def test_a_deletion_takes_the_pages_that_a_request_lost_before_its_end(start, kinds, is_preempted):
+    engine = start({"timeout": 200}, kinds=kinds)
+    request, pool = engine.add(PROMPT, generate=60, cache_salt="acme"), engine.scheduler.kv_cache_manager.block_pool
+    while is_preempted and not request.output_token_ids:
+        engine.step()
+    if is_preempted:
+        engine.scheduler.running.remove(request)
+        engine.scheduler._preempt_request(request, 0.0)
+        engine.abort(request)
+    engine.drain()
+    assert any(page.block_hash for page in pool.blocks)
+    engine.add([1], params={"tierkv": {"delete": True}}, cache_salt="acme:tierkv:any")
+    engine.drain()
+    assert not any(page.block_hash for page in pool.blocks)

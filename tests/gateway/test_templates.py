@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 
 import pytest
 
@@ -12,7 +13,7 @@ from tierkv.service.gateway.calls import HERMES
 from tierkv.service.gateway.chat import Call
 from tierkv.service.gateway.prompts import Prompts
 
-VALUE = "{{ v if v is string else v | tojson }}"
+VALUE = "{{ v | tojson if v is mapping else v }}"
 CALLS = {
     "object": "{% for c in calls %}<call>\n{{ c | tojson }}\n</call>{% endfor %}",
     "list of objects": "[CALLS]{{ calls | tojson }}",
@@ -23,11 +24,14 @@ CALLS = {
     "keys and values": "{% for c in calls %}<call>{{ c.name }}{% for k, v in c.arguments | items %}"
     f"<key>{{{{ k }}}}</key><value>{VALUE}</value>{{% endfor %}}</call>{{% endfor %}}",
 }
-SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"port": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "days": {"type": "integer"}},
+}
 TOOLS = [
     {"type": "function", "function": {"name": n, "description": "", "parameters": SCHEMA}} for n in ("tide", "tides")
 ]
-MADE = [Call("tides", {"port": " 12\n", "days": 12, "with": {"moon": [True]}}), Call("tide", {})]
+MADE = [Call("tides", {"port": " 12\n", "days": 12, "spring": False, "with": {"moon": [True]}}), Call("tide", {})]
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "When?"}]
 ONE_SYSTEM = "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system goes first') }}{% endif %}"
 
@@ -109,7 +113,7 @@ def test_calls_are_in_hermes_form_if_the_template_has_none_that_can_be_read(toke
     chat = openai_api.read({"model": "m", "tools": TOOLS, "messages": [*QUESTION, answer_with(MADE, json.dumps)]})
     text = prompts.decode(prompts.encode(chat)[0])
     assert (prompts.calls, '<tool_call>\n{"name": "tides"' in text) == (HERMES, True)
-    assert ("Tools: [" in text, "You can call" in text, "cannot be read" in caplog.text) == (
+    assert ("Tools: [" in text, "You can call" in text, "cannot use" in caplog.text) == (
         lists,
         not lists,
         not lists,
@@ -137,3 +141,28 @@ def test_a_later_system_message_is_read_where_it_stands(tokenizer, rule, api):
         *("system", "s1", "s2", "user", "u1", "s3", "assistant", "a1", "user", "s4", "s5", "u2", "assistant", "")
     ]
     assert not with_template(tokenizer, template())[1].one_system
+
+
+def test_vllms_changes_of_tools_stay_in_a_system_message_and_so_does_a_leading_one():
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tide"}}
+    note = {"type": "text", "text": "No tides."}
+    body = {"system": "Be brief.", "messages": [*QUESTION, {"role": "system", "content": [removal, note]}]}
+    agents.adapt(body, one_system=True)
+    joined = {"role": "user", "content": [{"type": "text", "text": "When?"}, note]}
+    assert body["messages"] == [{"role": "system", "content": [removal]}, QUESTION[0], joined]
+
+
+def test_a_template_that_takes_one_call_a_turn_gets_them_apart_and_a_cut_off_one_too(tokenizer):
+    single = "{% if calls[1:] %}{{ raise_exception('one call') }}{% endif %}"
+    _, prompts = with_template(tokenizer, template(single + CALLS["special tokens"]))
+    results = [{"role": "tool", "tool_call_id": id, "content": f"High {id}"} for id in "01"]
+    messages = [*QUESTION, answer_with(MADE, lambda _: '{"po'), *results]
+    text = prompts.decode(prompts.encode(openai_api.read({"model": "m", "tools": TOOLS, "messages": messages}))[0])
+    assert re.findall("<reponame>.*|High .", text) == [
+        *("<reponame>tides<filename>{}", "High 0", "<reponame>tide<filename>{}", "High 1")
+    ]
+
+
+def test_a_template_that_loses_the_system_prompt_after_a_call_is_not_used_for_tools(tokenizer):
+    loses = "{% if m.role == 'system' and messages[-1].role == 'tool' %}{% continue %}{% endif %}"
+    assert with_template(tokenizer, template(CALLS["object"], loses))[1].calls == HERMES

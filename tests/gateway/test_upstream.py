@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import socket
 from functools import partial
 
@@ -39,7 +40,8 @@ class StandIn:
             return JSONResponse({"error": {"message": "No."}}, self.fault)
         if body.get("stream"):
             return StreamingResponse(self._stream(), media_type="text/event-stream")
-        return {"id": str(id(body)), "choices": [END | {"message": SAID}], "usage": USAGE}
+        usage = USAGE if "input" not in body else None
+        return {"id": str(id(body)), "choices": [END | {"message": SAID}], "usage": usage}
 
     async def _stream(self):
         def event(*choices, **more):
@@ -144,7 +146,14 @@ def test_a_tenants_key_and_its_ways_to_anothers_cache_stop_at_the_gateway(fleet,
         create(messages=[{"role": "user", "content": [image]}], extra_headers={"X-Request-Id": "7"})
         assert (servers[0].headers["authorization"], servers[0].headers["x-request-id"]) == ("Bearer ours", "7")
         assert servers[0].requests[0]["messages"][0]["content"][0]["uuid"] != "cat"
-        for params, status in (({"remote_block_ids": [1]}, 403), ({"tierkv": {"delete": True}}, 400)):
+        output = [{"type": "function_call_output", "output": [{"type": "input_image", "uuid": ""}]}]
+        served.openai("acme").post("/responses", body={"messages": None, "input": output}, cast_to=object)
+        assert servers[0].requests[1]["input"][0]["output"][0]["uuid"]
+        for params, status in (
+            ({"remote_block_ids": [1]}, 403),
+            ({"tierkv": {"pin": True}}, 403),
+            ({"tierkv": {"delete": True}}, 400),
+        ):
             with pytest.raises(openai.APIStatusError) as refusal:
                 create(messages=[], extra_body={"kv_transfer_params": params})
             assert refusal.value.status_code == status
@@ -161,6 +170,16 @@ def test_the_response_cache_replays_vllms_answer_streamed_or_not(fleet, servers)
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == SAID["content"]
             assert whole.tierkv_cache == chunks[0].tierkv_cache == {"exact": True, "similarity": 1.0}
         assert (len(servers[0].requests), served.usage("a")[0]["response_cache_hits"]) == (2, 4)
+        assert not any(hasattr(ask(extra_body={"prompt_logprobs": 0}), "tierkv_cache") for _ in range(2))
+
+
+def test_what_vllm_reads_loosely_goes_through(fleet, servers):
+    part = {"type": "text", "text": "Hi", "prompt_cache_breakpoint": {"mode": "explicit", "unheard_of": 1}}
+    body = {"messages": [{"role": "user", "content": [part]}], "prompt_cache_retention": "in-memory"}
+    body |= {"stream": 1, "stream_options": {"include_usage": "true"}, "logit_bias": {"1": -math.inf}}
+    response = httpx2.post(f"{fleet[0].url}/v1/chat/completions", content=json.dumps(body), trust_env=False)
+    assert response.text.endswith('"prompt_cache_miss_tokens":100}}\n\ndata: [DONE]\n\n')
+    assert [request["logit_bias"] for server in servers for request in server.requests] == [{"1": -math.inf}]
 
 
 def test_a_stream_has_the_notes_and_only_the_usage_that_was_asked_for(ask, servers):

@@ -55,15 +55,15 @@ class Answered:
 
     def _chunk(self, chunk: Json, is_last: bool) -> bytes:
         """The notes go on the chunk that ends the answer, so that waits for the usage, which follows it at once."""
-        options = self._asked.body.get("stream_options") or {}
+        options = self._asked.options.stream_options
         if is_last:
             self._finish(chunk, ending := self._waiting[0] if self._waiting else chunk)
-            if options.get("include_usage"):
+            if options.include_usage:
                 return self.release() + _written(chunk)
             if "system_fingerprint" in chunk:  # vLLM has it on whichever chunk is the last.
                 ending["system_fingerprint"] = chunk["system_fingerprint"]
             return self.release()
-        if not (options.get("include_usage") and options.get("continuous_usage_stats")):
+        if not (options.include_usage and options.continuous_usage_stats):
             chunk.pop("usage", None)
         before = self.release()
         if any(choice.get("finish_reason") for choice in chunk.get("choices", ())):

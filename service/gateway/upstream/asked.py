@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import secrets
 
 from tierkv.errors import InputError
@@ -19,6 +20,8 @@ from tierkv.traces.prompt import TOOLS, parse_prompt
 KEY_CHARACTERS = 256  # Of the prompt, for each of the router's keys.
 _CHAT, _MESSAGES = "/v1/chat/completions", "/v1/messages"
 _ID_DIGITS = 12
+# What these ask for is in a whole answer and not in a stream, or is about this run alone.
+_NOT_REPLAYED = re.compile("echo|prompt_logprobs|return_|.._transfer_params")
 
 
 def response_id(tenant: str, replica: int, rest: str) -> str:
@@ -39,7 +42,7 @@ def replica_of(given: object, caller: Caller, replicas: int) -> int:
 class Asked:
     def __init__(self, path: str, raw: bytes, caller: Caller, template: Template) -> None:
         self.path, self.caller, self.dialect = path, caller, dialect_of(path)
-        self.body = body = bodies.load(raw)
+        self.body = body = bodies.load(raw, allow_inf_nan=True)
         self.options = options = bodies.validate(breakpoints.Options, body)
         agents.adapt(body, template.one_system)
         if isinstance(self.dialect, Messages):
@@ -50,8 +53,9 @@ class Asked:
             self.breakpoints, self.cached = breakpoints.of_openai(body, options, template)
             self.compare_with = options.prompt_cache_options.comparison_response_id
             self.warms = path == _CHAT and options.prompt_cache_options.prewarm
-        self.stream = body.get("stream") is True
-        self.can_be_recalled = path in (_CHAT, _MESSAGES) and not self.warms and not options.kv_transfer_params
+        self.stream = options.stream
+        wants_more = any(_NOT_REPLAYED.match(name) and body[name] not in (None, {}) for name in body)
+        self.can_be_recalled = path in (_CHAT, _MESSAGES) and not (self.warms or wants_more)
         self._check_transfer()
         self._suit_vllm()
         self.salt = salt_of(caller.tenant, options.cache_salt if self.cached else secrets.token_hex(16))
@@ -62,14 +66,19 @@ class Asked:
         self.keys = list(itertools.accumulate(pieces, digest, initial=digest(self.salt, str(body.get("model")))))[1:]
         self.pins = list[tuple[int | None, Keep]]()  # Each one's tokens, where None is the whole prompt.
         self.refused_pins = list[Json]()
+        match self.breakpoints, body.get("prompt"):
+            case [_, *_], [str() | list(), _, *_]:
+                self.breakpoints, self.refused_pins = [], [{"tokens": 0, "message": "A batch is not pinned."}]
 
     def _check_transfer(self) -> None:
-        """Another connector's parameters can name any engine's pages."""
-        if not self.caller.admin and self.options.kv_transfer_params.keys() - {"tierkv"}:
-            raise RefusedError("Only the admin may give it more than `tierkv`.", ("kv_transfer_params",), 403)
+        """Another connector's parameters can name any engine's pages, and the plugin's pins need never end."""
         wishes = self.options.kv_transfer_params.get("tierkv", {})
         if not isinstance(wishes, dict) or "delete" in wishes:
             raise RefusedError("It must be an object, with no `delete`.", ("kv_transfer_params", "tierkv"))
+        others = self.options.kv_transfer_params.keys() - {"tierkv"} or self.body.get("ec_transfer_params")
+        if not self.caller.admin and (others or "pin" in wishes):
+            message = "Only the admin may give transfer parameters, apart from tierkv's skip, priority and explain."
+            raise RefusedError(message, status=403)
 
     def _suit_vllm(self) -> None:
         body = self.body
@@ -80,7 +89,9 @@ class Asked:
         if body.get("top_p") == 0:
             body["top_p"] = 1e-9
         for block in agents.blocks(body):
-            if block.get("uuid") and not self.caller.admin:  # vLLM's cache of media takes it for the contents' hash.
+            if (
+                block.get("uuid") is not None and not self.caller.admin
+            ):  # vLLM's cache of media takes it for the contents' hash.
                 block["uuid"] = digest(self.caller.tenant, str(block["uuid"])).hex()
 
     def outgoing(self, replica: int) -> Json:

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from tierkv.service.gateway import anthropic_api, bodies, openai_api
-from tierkv.service.gateway.agents import Json, objects
+from tierkv.service.gateway.agents import Json, messages_key, objects
 from tierkv.service.gateway.chat import Keep, Place
 from tierkv.service.gateway.upstream.servers import Template
 
+_Flag = Annotated[bool, Field(strict=False)]  # As vLLM reads it.
 _WORD = {"role": "user", "content": "a"}  # Some templates refuse a chat that has no user's turn.
 _OF_THE_PROMPT = (
     *("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config", "reasoning_effort"),
@@ -32,6 +33,11 @@ class _Marked(bodies.Object):
     prompt_cache_breakpoint: openai_api.Breakpoint | None = None
 
 
+class _StreamOptions(bodies.Object):
+    include_usage: _Flag = False
+    continuous_usage_stats: _Flag = False
+
+
 class Options(_Marked):
     """The fields that are the gateway's. All others are vLLM's to check."""
 
@@ -41,7 +47,8 @@ class Options(_Marked):
     prompt_cache_key: str | None = None
     prompt_cache_options: openai_api.CacheOptions = openai_api.CacheOptions()
     prompt_cache_retention: openai_api.Retention | None = None
-    stream_options: openai_api.StreamOptions = openai_api.StreamOptions()
+    stream: _Flag = False
+    stream_options: _StreamOptions = _StreamOptions()
     tierkv: bodies.Extension = bodies.Extension()
 
 
@@ -86,7 +93,7 @@ def _find(body: Json, name: str, template: Template, keep: Callable[[Any], Keep]
         note(tool, ("tools", at), (prompt | only_tools).copy)
     for at, block in enumerate(system := objects(body.get("system"))):
         note(block, ("system", at), (prompt | {"system": system[: at + 1], "messages": [_WORD]}).copy)
-    key = "messages" if "messages" in body else "input"
+    key = messages_key(body)
     for number, message in enumerate(objects(body.get(key))):
         tail = template.user_tail if ends_a_prompt(message) else template.other_tail
         for at, block in enumerate(objects(message.get("content"))):

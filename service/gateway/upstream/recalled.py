@@ -40,7 +40,11 @@ class Recalled:
         self._asked, self._exchange, self._recording = asked, None, Recording()
         if recall and may_remember:
             body = {name: value for name, value in asked.body.items() if name not in _DECIDE_NOTHING}
-            body |= {MARK: [asked.path, recall.model], "stream_options": {"include_usage": True}}
+            body |= {
+                MARK: [asked.path, recall.model],
+                "stream": asked.stream,
+                "stream_options": {"include_usage": True},
+            }
             self._exchange = Exchange(recall.cache, asked.caller.tenant, body, refresh=not may_recall)
 
     async def find(self, meter: Meter, change: Change | None) -> Response | None:
