@@ -142,11 +142,49 @@ def test_a_turn_of_aiperf_follows_the_earlier_turns_and_their_answers(read):
     assert (list(trace.times), list(trace.tokens), trace.warnings) == ([0, 1, 2.5], [2, 1, 2 + 6 + 4], [])
 
 
-def test_aiperfs_lines_and_payloads_of_one_session_follow_each_other(read):
-    row = {"session_id": "a", "input_length": 512, "hash_ids": [1]}
-    assert list(read(lines(row | {"timestamp": 0}, row | {"delay": 500}, row | {"delay": 250})).times) == [0, 0.5, 0.75]
-    saved = {"data": [{"session_id": "a", "payloads": [{"messages": CHAT[:1]}, {"messages": CHAT}]}]}
-    assert list(read(json.dumps(saved)).tokens) == [5, 10]
+@pytest.mark.parametrize(
+    ("later", "tokens", "blocks", "warnings"),
+    [
+        ({"delay": 500}, 600 + 400 + 1100, [1, 3, 4, 5], 0),
+        ({"timestamp": 500, "context_mode": "deltas_without_responses"}, 2100, [1, 3, 4, 5], 0),
+        ({"delay": 500, "hash_ids": [1, 2, 3]}, 1100, [1, 3], 0),
+        ({"delay": 500, "context_mode": "message_array_with_responses"}, 1100, [3, 4], 0),
+        ({"timestamp": 500}, 1100, [3, 4], 1),
+    ],
+)
+def test_a_line_of_aiperf_with_only_new_blocks_is_added_to_its_session(read, later, tokens, blocks, warnings):
+    first = {"session_id": "a", "timestamp": 0, "input_length": 600, "output_length": 400, "hash_ids": [1, 2]}
+    other = first | {"session_id": "b", "timestamp": 200, "hash_ids": [9, 10]}
+    trace = read(lines(first, other, {"session_id": "a", "input_length": 1100, "hash_ids": [5, 6, 7]} | later))
+    assert (list(trace.times), trace.tokens[2], chains(trace)[2]) == ([0, 0.2, 0.5], tokens, blocks)
+    assert sum("context_mode" in warning for warning in trace.warnings) == warnings
+
+
+AGAIN = {"role": "user", "content": "Again"}  # Two tokens with its role, after an answer of three and its role.
+ANSWERED = [*CHAT, {"role": "assistant", "content": "In a while"}, AGAIN]
+
+
+@pytest.mark.parametrize(
+    "later", [[AGAIN], [CHAT[0], AGAIN], ANSWERED], ids=["its turn", "with the system prompt", "all of it"]
+)
+def test_a_payload_of_aiperf_is_read_with_what_came_before_it(read, later):
+    payloads = [{"messages": CHAT, "max_completion_tokens": 3}, {"messages": later}]
+    trace = read(json.dumps({"data": [{"session_id": name, "payloads": payloads} for name in "ab"]}))
+    assert list(trace.tokens) == [10, 10, 16, 16]
+
+
+@pytest.mark.parametrize("turn", [{"text_input": "Again"}, {"message_mode": "delta", "messages": [AGAIN]}])
+def test_a_line_of_aiperf_with_only_new_text_is_added_to_its_session(read, turn):
+    rows = (turn | {"session_id": name, "timestamp": n, "output_length": 3} for n, name in enumerate("aba"))
+    assert list(read(lines(*rows)).tokens) == [2, 2, 8]
+
+
+def test_files_that_may_be_different_traces_are_warned_of_and_each_field_has_its_unit(tmp_path):
+    row = {"input_length": 512, "hash_ids": [0]}
+    (tmp_path / "a.jsonl").write_text(lines(row | {"timestamp": 0}, row | {"timestamp": 2000}))
+    (tmp_path / "b.jsonl").write_text(lines(row | {"time": 3}))
+    trace = read_trace(str(tmp_path), pytest.fail)
+    assert (list(trace.times), ["one at a time" in warning for warning in trace.warnings]) == ([0, 2, 3], [True])
 
 
 @pytest.mark.parametrize(

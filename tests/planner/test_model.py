@@ -64,6 +64,14 @@ def test_dtype_and_ranks(config, options, nbytes):
     assert describe("m", config, **options).full_bytes == nbytes
 
 
+def test_a_quantization_in_a_file_beside_the_config_sizes_the_weights_and_the_kv(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(EXAMPLE))
+    quantization = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+    model = describe("m", read_config(str(tmp_path)))
+    assert (model.full_bytes, round(model.weight_bytes / 1e9)) == (65_536, 9)
+
+
 @pytest.mark.parametrize(
     ("config", "full_layers"),
     [

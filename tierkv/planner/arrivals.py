@@ -16,11 +16,11 @@ _SPREADSHEET_DAYS = 40_000  # It counts them from 1900.
 
 
 class Arrivals:
-    """The first line settles the unit of time. `interleaved` is whether the file's order is not that of arrival."""
+    """A field's first value settles its unit. `interleaved` is whether the file's order is not that of arrival."""
 
     def __init__(self, trace: Trace, rate: float | None, unit: str | None) -> None:
         self._trace, self._rate = trace, rate
-        self._per_second = UNITS[unit] if unit else 0.0
+        self._per_second = dict.fromkeys(TIMES, UNITS[unit]) if unit else {}
         self._is_timed: bool | None = None
         self._last: dict[Hashable, float] = {}  # The time of each session's latest request.
         self._starts: dict[Hashable, float] = {}  # Of the sessions that each count from zero.
@@ -54,20 +54,23 @@ class Arrivals:
     def _time(self, key: str, fields: Fields) -> float:
         if (number := number_in(value := fields[key])) is None:
             return _date(key, value)
-        if not self._per_second:
-            since_1970 = (unit for unit in UNITS.values() if 1e9 <= number / unit < 1e10)
-            self._per_second = next(since_1970, 0)
-            if not self._per_second and key in STARTS and number > _SPREADSHEET_DAYS:
-                raise InputError(
-                    f'"{key}" is {show(value)}, as if a spreadsheet had saved it. Give dates, or --time-unit.'
-                )
-            if not self._per_second:
-                self._guessed = key == "timestamp" and IN_SECONDS not in fields
-                self._per_second, unit = (1e3, "milliseconds") if self._guessed else (1, "seconds")
-                self._trace.notes.append(f'Each "{key}" is taken for {unit} (--time-unit).')
-        if not 0 <= number / self._per_second < 1e10:
+        if key not in self._per_second:
+            self._per_second[key] = self._unit(key, number, IN_SECONDS in fields)
+        if not 0 <= (seconds := number / self._per_second[key]) < 1e10:
             raise InputError(f'"{key}" is {show(value)}, which is no time in the unit of this trace (--time-unit).')
-        return number / self._per_second
+        return seconds
+
+    def _unit(self, key: str, number: float, in_seconds: bool) -> float:
+        if since_1970 := next((unit for unit in UNITS.values() if 1e9 <= number / unit < 1e10), None):
+            return since_1970
+        if key in STARTS and number > _SPREADSHEET_DAYS:
+            raise InputError(f'"{key}" is {number}, as if a spreadsheet had saved it. Give dates, or --time-unit.')
+        is_guess = key == "timestamp" and not in_seconds
+        self._guessed |= is_guess
+        self._trace.notes.append(
+            f'Each "{key}" is taken for {"milliseconds" if is_guess else "seconds"} (--time-unit).'
+        )
+        return UNITS["ms" if is_guess else "s"]
 
     def close(self) -> None:
         """Says what was made up."""

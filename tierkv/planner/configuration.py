@@ -44,12 +44,22 @@ _HARMLESS = re.compile(
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """`name` is a config.json, a folder that has one, or a model on the Hugging Face Hub."""
+    """`name` is a config.json, a folder that has one, or a model on the Hugging Face Hub.
+
+    NVIDIA's checkpoints give their quantization, and that of their KV, in a file beside it.
+    """
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         path /= "config.json"
     elif not os.path.exists(path) and path.suffix != ".json" and not name.startswith(("/", ".", "~")):
         path = _download(name)
+    config = _read(path)
+    if path.name == "config.json" and (beside := path.with_name("hf_quant_config.json")).exists():
+        config["quantization_config"] = config.get("quantization_config") or _read(beside).get("quantization")
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             config = json.loads(file.read(_MAX_CONFIG_BYTES))

@@ -22,6 +22,7 @@ from tierkv.traces.files import name_of, open_lines
 from tierkv.traces.prompt import SCOPE, parse_prompt, show
 from tierkv.traces.records import BLOCK_SIZES, HASHES, TEXTS, TOKENS, is_length, number_in, records
 from tierkv.traces.tokens import Tokenize
+from tierkv.traces.turns import Turns
 
 MAX_TRACE_BYTES = 1024 * GIB
 _HASHED_BLOCK_TOKENS, _BLOCK_TOKENS = 512, 64
@@ -51,7 +52,7 @@ def read_trace(
             for origin, record in shown(records(lines, _COLUMNS), "Reading"):
                 for place, fields in _located(record, origin):
                     try:
-                        reader.add(fields, place)
+                        reader.add(fields, place, file)
                     except InputError as error:
                         raise InputError(f"{place}: {str(error).removeprefix(place + ': ')}") from None
     if not any(flags & LOADS for flags in trace.flags) and any(trace.flags):
@@ -98,13 +99,18 @@ class _Reader:
         self._skipped, self._sessions = Counter[str](), set[object]()
         self._doubts, self._models = Counter[str](), set[str]()
         self._counted = self._logged = 0
+        self._turns, self._numbering = Turns(), set[str]()  # The latter are the files whose ids count up from zero.
 
-    def add(self, fields: Fields, origin: str) -> None:
+    def add(self, fields: Fields, origin: str, file: str) -> None:
         if SKIPPED in fields:
             self._skipped[fields[SKIPPED]] += 1
             return
-        op = _choice(fields, "op", tuple(_OPS)) or "request"
+        op, fields = _choice(fields, "op", tuple(_OPS)) or "request", self._turns.whole_text(fields)
         ids, tokens, scope = ((), 0, "") if op in ("extend_pin", "unpin") else self._blocks(fields, origin)
+        if tokens > MAX_TOKENS:
+            raise InputError(f"a request may have {MAX_TOKENS:,} tokens, and this one has {tokens:,}.")
+        if ids and ids[0] in (0, 1) and OWN_IDS not in fields and "hash_id_scope" not in fields:
+            self._numbering.add(file)
         flags = _OPS[op]
         if flags & STORES and _choice(fields, "priority", ("normal", "low")) == "low":
             flags |= LOW
@@ -136,6 +142,12 @@ class _Reader:
         trace = self.trace
         trace.notes += self.left_out()
         trace.warnings += (f"{count:,} requests {why}." for why, count in self._doubts.items())
+        trace.warnings += self._turns.warnings()
+        if len(self._numbering) > 1:
+            trace.warnings.append(
+                f"{len(self._numbering):,} files number their blocks alike, and are read as parts of one trace. If "
+                "they are different traces, they seem to share what they do not, so plan them one at a time."
+            )
         if len(self._models) > 1:
             trace.notes.append(f"The trace names {len(self._models):,} models, and all count as the one planned.")
         if len(self._sessions) > 1:
@@ -192,7 +204,7 @@ class _Reader:
                 "If the blocks have another size, give --block-tokens."
             )
         self._is_sized = True
-        return ids[: length // size], length
+        return self._turns.whole_blocks(fields, ids[: length // size], length, size)
 
     def _tokenized(self, fields: Fields, origin: str) -> tuple[Sequence[Hashable], int]:
         size, prompt, self._is_sized = self._block_tokens(fields, _BLOCK_TOKENS), fields.get("prompt"), True
@@ -209,8 +221,6 @@ class _Reader:
                 self._doubts[fields[DOUBT]] += 1
         else:
             raise InputError(f'there is no "hash_ids", "messages", "prompt" or list of "tokens" in {show(fields)}.')
-        if len(tokens) > MAX_TOKENS:
-            raise InputError(f"a request may have {MAX_TOKENS:,} tokens, and this one has {len(tokens):,}.")
         logged = next((number_in(fields[key]) for key in ("prompt_tokens", *_INPUTS) if key in fields), None)
         if logged and logged > 0 and "op" not in fields:
             self._counted, self._logged = self._counted + len(tokens), self._logged + int(logged)

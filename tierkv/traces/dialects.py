@@ -15,14 +15,14 @@ Requests = Iterator[tuple[str, Fields]]
 SESSION = " session"  # What the requests of one session have in common, where the record held them all.
 OWN_IDS = " own ids"  # The same, if its block ids mean nothing outside it.
 IN_SECONDS = " in seconds"
+NEW_MESSAGES = " new messages"  # A turn, where the file leaves out what came before it in its session.
 ANSWER = " answer"  # Its text, where the file does not count its tokens.
 ENDING = " ending"
 DOUBT = " doubt"  # Why its text is not what the model read.
 SKIPPED = " skipped"  # Why no model saw this record.
 
 _BAILIAN_BLOCK_TOKENS = 16
-_MAX_FILLER_TOKENS = 2**20
-_INHERITED = (*BLOCK_SIZES, *SCOPE)
+_INHERITED = (*BLOCK_SIZES, *SCOPE, "hash_id_scope")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant", "bard": "assistant"}
 _ROLES |= {"model": "assistant", "function_call": "assistant", "observation": "tool"}
 _LANGFUSE_OTHERS = {"span", "event", "agent", "tool", "chain", "retriever", "evaluator", "embedding", "guardrail"}
@@ -46,6 +46,10 @@ def requests_of(record: object, origin: str) -> Requests:
         for key in (*WRAPPERS, "payloads"):
             if isinstance(fields.get(key), list):
                 return _session(fields, key, origin)
+    if "session_id" in fields and "text_input" in fields:
+        fields[NEW_MESSAGES] = [{"role": "user", "content": fields["text"]}]
+    elif "session_id" in fields and fields.get("message_mode") == "delta" and isinstance(fields.get("messages"), list):
+        fields[NEW_MESSAGES] = fields["messages"]
     return iter([(origin, fields)])
 
 
@@ -141,7 +145,8 @@ def _session(fields: Fields, key: str, origin: str) -> Requests:
         shared[SESSION] = session = object()
         if str(fields.get("hash_id_scope", "local")).strip().lower() != "global" and key != "payloads":
             shared[OWN_IDS] = session
-    return _items(items, shared, origin, start=0)
+    requests = _items(items, shared, origin, start=0)
+    return _aiperf_payloads(list(requests)) if key == "payloads" else requests
 
 
 def _items(items: list[Any], shared: Fields, origin: str, start: float) -> Requests:
@@ -180,16 +185,19 @@ def _sharegpt_turns(fields: Fields, turns: list[Any], origin: str) -> Requests:
 
 
 def _aiperf_turns(fields: Fields, origin: str) -> Requests:
-    """A turn has only its new text. The answers between are not in the file, so filler takes their length."""
     shared = {key: fields[key] for key in _INHERITED if key in fields} | {SESSION: object()}
-    messages: list[Fields] = []
-    for number, turn in enumerate(fields["turns"], 1):
-        own = _flat(turn)
-        messages.append({"role": own.get("role", "user"), "content": _aiperf_text(own)})
-        yield f"{origin}, turn {number}", shared | own | {"messages": messages[:]}
-        if (length := number_in(own.get("output_length"))) is None:
-            shared[DOUBT] = 'follow answers that have no "output_length", and so count as empty'
-        messages.append({"role": "assistant", "content": " a" * int(min(length or 0, _MAX_FILLER_TOKENS))})
+    for number, own in enumerate(map(_flat, fields["turns"]), 1):
+        message = {"role": own.get("role", "user"), "content": _aiperf_text(own)}
+        yield f"{origin}, turn {number}", shared | own | {NEW_MESSAGES: [message]}
+
+
+def _aiperf_payloads(payloads: list[tuple[str, Fields]]) -> Requests:
+    """Those that aiperf made have each only its own turn. Those that it replays as they were logged have answers."""
+    chats = [fields for _, fields in payloads if isinstance(fields.get("messages"), list)]
+    if not any(_named(message).get("role") == "assistant" for fields in chats for message in fields["messages"]):
+        for fields in chats:
+            fields[NEW_MESSAGES] = fields["messages"]
+    return iter(payloads)
 
 
 def _aiperf_text(fields: Fields) -> str:
