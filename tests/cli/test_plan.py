@@ -18,6 +18,7 @@ from tierkv.planner.workloads import WORKLOADS, make_workload
 CHAINS = sessions(1, requests=150)
 TOKEN = "--bytes-per-token", "128KiB"
 BLOCK_MIB = 64
+NO_ENGINE = "--engine-cache", "0"  # One would hold all of this trace.
 
 
 @pytest.fixture(autouse=True)
@@ -65,11 +66,11 @@ def test_a_disk_holds_more_only_when_the_dtype_is_known(plan):
 
 
 def test_the_recommendation_comes_first_and_its_flags_give_the_same_plan(plan, capsys):
-    assert main(["plan", "trace.jsonl"]) == 0
+    assert main(["plan", "trace.jsonl", *NO_ENGINE]) == 0
     text = capsys.readouterr().out
     again = plan(*re.match(r"Recommended: .* \((.*)\)\n", text)[1].split())
     assert f"It hits {again['hit_ratio']:.1%}" in text.splitlines()[1]
-    assert (sizes(again), text.count("<- knee")) == (sizes(plan()), 1)
+    assert (sizes(again), text.count("<- knee")) == (sizes(plan(*NO_ENGINE)), 1)
 
 
 @pytest.mark.parametrize("policy", ["lru", "adaptive", "optimal"])
@@ -108,8 +109,14 @@ def test_traffic_that_shares_nothing_needs_no_cache(folder, capsys):
     assert capsys.readouterr().out.startswith("No cache")
 
 
+def test_a_stray_time_that_would_thin_out_the_traffic_is_warned_of(plan, folder):
+    assert plan("--host", "1GiB")["warnings"] == []
+    (folder / "trace.jsonl").write_text(mooncake(CHAINS).replace('"timestamp": 9000,', '"timestamp": 9e9,'))
+    assert "No request comes for 104 days" in plan("--host", "1GiB")["warnings"][0]
+
+
 def test_a_cache_that_loses_money_in_the_replay_is_not_recommended(plan):
-    assert sizes(plan("--max-idle", 0.001)) == {}
+    assert sizes(plan(*NO_ENGINE, "--max-idle", 0.001)) == {}
 
 
 def test_agents_share_the_most_and_every_workload_is_the_same_at_each_run():
@@ -188,7 +195,7 @@ def test_what_cannot_be_done_is_said(flags, message, capsys, folder):
 def test_the_report_stands_alone_fits_a_phone_and_keeps_names_as_text(folder):
     name = "<img src=x>.jsonl"
     (folder / "trace.jsonl").rename(name)
-    assert main(["plan", name, "--html", "report.html"]) == 0
+    assert main(["plan", name, *NO_ENGINE, "--html", "report.html"]) == 0
     with shown(url := (folder / "report.html").as_uri(), width=360) as (page, fetched):
         assert (fetched, page.evaluate("document.documentElement.scrollWidth")) == ([url], 360)
         assert name in page.inner_text("body")

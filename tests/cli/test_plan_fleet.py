@@ -25,12 +25,32 @@ def test_savings_are_only_those_beyond_the_engines_own_cache(plan):
     hours = (both - own) / 10_000 / found["trace"]["seconds"] * 730
     assert 0.9 * hours < found["plan"]["per_month"]["saved_gpu_hours"] < hours  # The rest goes on the reloads.
     alone = plan(*TOKEN, "--policy", "lru", "--engine-cache", f"{10 * 64}MiB", "--host", f"{40 * 64}MiB")
-    assert alone["engine"]["saved_dollars"] == pytest.approx(found["plan"]["per_month"]["saved_dollars"], rel=0.02)
+    for key in ("saved_dollars", "net_dollars"):
+        assert alone["per_month"][key] == pytest.approx(found["plan"]["per_month"][key], rel=0.02)
+    assert alone["first_token_seconds"]["cached"] == pytest.approx(found["plan"]["first_token_seconds"])
+    assert alone["hit_tokens"] == both
 
 
-def test_where_the_engines_hold_everything_it_says_to_buy_nothing(capsys):
-    assert main(["plan", "trace.jsonl", "--machines", "1"]) == 0
-    assert capsys.readouterr().out.startswith("Buy nothing")
+def test_one_store_saves_against_as_many_engines_as_the_traffic_keeps_busy(plan):
+    flags = *TOKEN, "--policy", "lru", "--host", "64GiB", "--prefill-speed", 20
+    found, total = plan(*flags, "--engine-cache", f"{4 * 64}MiB"), sum(len(chain) * BLOCK + 7 for chain in CHAINS)
+    replicas = next(n for n in range(1, 99) if total - reference_hits(CHAINS, 4 * n) <= n * 20 * 149 * 9)
+    assert found["engine"]["replicas"] == replicas > 1
+    hours = (found["hit_tokens"] - reference_hits(CHAINS, 4 * replicas)) / 20 / (149 * 9) * 730
+    assert found["per_month"]["saved_gpu_hours"] == pytest.approx(hours, rel=0.01)
+
+
+@pytest.mark.parametrize(("flags", "start"), [(["--machines", "1"], "Buy nothing"), ([], "No cache")])
+def test_where_the_engines_hold_everything_it_says_to_buy_nothing(capsys, flags, start):
+    assert main(["plan", "trace.jsonl", *flags]) == 0
+    assert capsys.readouterr().out.startswith(start)
+
+
+def test_a_store_is_larger_than_the_knee_if_the_engines_hold_that_much(plan):
+    knee = plan(*TOKEN, "--engine-cache", 0)["knee"]["capacity_bytes"]
+    found = plan(*TOKEN, "--engine-cache", knee, "--prefill-speed", 500)
+    assert found["hit_ratio"] > found["knee"]["hit_ratio"] == found["engine"]["hit_ratio"]
+    assert found["per_month"]["net_dollars"] > 0
 
 
 def test_every_option_keeps_to_the_limits_and_its_drives_last(plan):
@@ -91,7 +111,9 @@ def test_one_store_says_when_the_traffic_or_the_model_needs_more_than_a_machine(
     assert [any(words in line for line in warnings) for words in ("--max-host", "replicas busy")] == [True, True]
     assert plan(*TOKEN, "--budget", 1000, "--disk", 0, "--max-host", "1GiB")["tiers"]["host"]["capacity_bytes"] <= 2**30
     (folder / "config.json").write_text(json.dumps(FLAGSHIPS["DeepSeek V3"]))
-    assert "do not fit" in plan("--model", "config.json", "--host", "1GiB")["warnings"][0]
+    found = plan("--model", "config.json", "--host", "1GiB")
+    assert "too much for --ranks 1" in found["warnings"][0]
+    assert found["engine"]["hit_ratio"] == found["unbounded_hit_ratio"]
 
 
 def test_the_csv_has_the_options(plan, folder):

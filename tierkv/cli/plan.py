@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 _WORKLOADS = ("chat", "document", "agent")
 _BAR = 50
-_MOST_FOR_WEIGHTS = 0.7  # Of the memory of a replica's GPUs.
 
 
 def positive(text: str) -> float:
@@ -75,6 +74,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="tensor-parallel ranks (default: 1, or in a fleet the fewest that fit)",
     )
     add("--prefill-speed", type=positive, metavar="N", help="tokens a second (default: from the model's flops)")
+    add("--gpu-memory", metavar="SIZE", help="of each GPU (default: 80GB)")
+    add("--engine-cache", metavar="SIZE", help="a replica's own KV, on all its GPUs (default: what the weights leave)")
 
     group = parser.add_argument_group("cache (with no sizes, they are recommended)")
     add, either = group.add_argument, group.add_mutually_exclusive_group().add_argument
@@ -101,8 +102,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("fleet (--host and --disk are then for each machine)").add_argument
     add("--machines", type=_count, metavar="N", help="plan what to put in each of so many machines")
     add("--gpus", type=_count, metavar="N", help="in each machine (default: 8)")
-    add("--gpu-memory", metavar="SIZE", help="of each GPU (default: 80GB)")
-    add("--engine-cache", metavar="SIZE", help="a replica's own KV, on all its GPUs (default: what the weights leave)")
     add("--max-host", metavar="SIZE", help="the most RAM that a machine can give the cache (default: 1536GiB)")
     add("--max-drives", type=_count_or_zero, metavar="N", help="the most drives in a machine (default: 8)")
     add("--max-network", type=positive, metavar="GBIT", help="a machine's fastest link, in Gb/s (default: 200)")
@@ -144,23 +143,27 @@ def load_traffic(args: argparse.Namespace, model: str | None = None) -> "Trace":
     return trace
 
 
-def _model(args: argparse.Namespace, hardware: "Sheet", prices: "Sheet") -> "Model":
+def _models(args: argparse.Namespace, hardware: "Sheet", prices: "Sheet") -> tuple["Model", "Model"]:
+    """The model on the ranks of the plan, and on those of an engine: more, if the weights leave too little room."""
     from tierkv.planner.configuration import read_config
+    from tierkv.planner.fleet import engine_cache, fewest_ranks
     from tierkv.planner.model import EXAMPLE, Model, describe, parse_dtype
 
     if args.bytes_per_token is not None:
         if not 0 < (nbytes := parse_size(args.bytes_per_token, "--bytes-per-token")) <= GIB:
             raise ConfigError(f"--bytes-per-token must be from 1 to 1GiB, not {args.bytes_per_token}.")
-        return Model(
-            "given by its size", nbytes, dtype=args.kv_dtype and parse_dtype(args.kv_dtype), ranks=args.ranks or 1
-        )
+        dtype = args.kv_dtype and parse_dtype(args.kv_dtype)
+        return (model := Model("given by its size", nbytes, dtype=dtype, ranks=args.ranks or 1)), model
     config = read_config(args.model) if args.model else EXAMPLE
     name, gpus = args.model or "an example of 8B weights (--model)", fleet_command.gpus(args, hardware)
     model, memory = describe(name, config, args.kv_dtype, args.ranks or 1), fleet_command.gpu_memory(args, prices)
-    if args.ranks or not fleet_command.is_asked(args):
-        return model
-    roomy = (n for n in range(1, gpus) if not gpus % n and model.weight_bytes <= _MOST_FOR_WEIGHTS * n * memory)
-    return describe(name, config, args.kv_dtype, next(roomy, gpus))
+    if fleet_command.is_asked(args):
+        ranks = args.ranks or fewest_ranks(model, memory, [n for n in range(1, gpus + 1) if not gpus % n])
+        return (model := describe(name, config, args.kv_dtype, ranks)), model
+    if args.engine_cache or (args.ranks and engine_cache(model, memory)):
+        return model, model
+    ranks = fewest_ranks(model, memory, [model.ranks << power for power in range(9)])
+    return model, describe(name, config, args.kv_dtype, ranks)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -186,8 +189,8 @@ def run(args: argparse.Namespace) -> int:
             check_output(path, opening)
     hardware = load_sheet("hardware", args.profile or (profile_path() if profile_path().exists() else None))
     prices = load_sheet("prices", args.prices)
-    model = _model(args, hardware, prices)
-    fleet = fleet_command.describe_fleet(args, model, hardware, prices)
+    model, served = _models(args, hardware, prices)
+    fleet = fleet_command.describe_fleet(args, served, hardware, prices)
     ratio = disk_ratio(hardware["compression"][model.dtype.partition("_")[0]]) if model.dtype else 1.0
     setup = Setup(
         model,
@@ -204,7 +207,10 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"--{name} {getattr(args, name)} is smaller than one block, {format_size(least)}.")
 
     costs = Costs(trace, setup, hardware, prices, args.prefill_speed)
-    found = (fleet_command.plan_fleet if is_fleet else _plan_store)(args, costs, fleet, named)
+    if is_fleet:
+        found = fleet_command.plan_fleet(args, costs, fleet, named)
+    else:
+        found = _plan_store(args, costs, fleet, named, served)
     if args.json:
         print(json.dumps(found, indent=2))
     elif "-" not in (args.csv, args.html):
@@ -215,15 +221,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plan_store(args: argparse.Namespace, costs: "Costs", fleet: "Fleet", named: dict[str, int]) -> "Figures":
+def _plan_store(
+    args: argparse.Namespace, costs: "Costs", fleet: "Fleet", named: dict[str, int], served: "Model"
+) -> "Figures":
     from tierkv.planner import wording
     from tierkv.planner.curve import Curve
     from tierkv.planner.figures import figures
+    from tierkv.planner.fleet import fewest_engines
     from tierkv.planner.replay import Sizes, replay
     from tierkv.planner.search import Plan, Search
 
-    trace, curve = costs.trace, Curve(costs.trace)
-    search = Search(costs, curve, named, fleet.most_host)
+    trace, curve, engines = costs.trace, Curve(costs.trace), fewest_engines(costs, served, fleet)
+    search = Search(costs, curve, named, fleet.most_host, engines.hits)
     if args.target_hit:
         chosen_by, plan = "target_hit", search.for_target(args.target_hit)
     elif args.budget:
@@ -232,8 +241,8 @@ def _plan_store(args: argparse.Namespace, costs: "Costs", fleet: "Fleet", named:
         chosen_by, plan = "given", Plan(Sizes(**named), replay(trace, costs.setup, Sizes(**named)))
     else:
         chosen_by, plan = "knee", search.at_knee()
-    found = figures(costs, curve, plan, chosen_by, fleet)
-    warnings = [*costs.setup.model.warnings, *trace.warnings, *wording.warnings(found)]
+    found = figures(costs, curve, plan, chosen_by, engines)
+    warnings = [*wording.input_warnings(costs), *wording.warnings(found, fleet.most_host)]
     return found | {"warnings": warnings, "assumptions": wording.assumptions(found, costs)}
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierkv.planner.passes import lifetime_hits
+from tierkv.planner.passes import Counts, lifetime_hits
 from tierkv.planner.replay import Outcome, Setup, Sizes
 from tierkv.planner.sheets import Sheet, Table
 from tierkv.planner.trace import Trace
@@ -17,10 +17,11 @@ GB, DAY = 1e9, 86_400
 MONTH_HOURS = 730
 
 Seconds = NDArray[np.float64]
+Hits = NDArray[np.uint32] | Counts  # A row for each request, with its tokens from each tier.
 
 
 class Work(NamedTuple):
-    """Totals over a trace. `spared_seconds` is the prefill that hits spare, less the time that they take to load."""
+    """Totals over a trace. `spared_seconds` is the sum of `Costs.spared`."""
 
     spared_seconds: float
     disk_hit_tokens: int
@@ -73,7 +74,7 @@ class Costs:
             seconds += each * near * (tokens - near / 2)
         return seconds
 
-    def reload(self, hits: NDArray[np.uint32]) -> Seconds:
+    def reload(self, hits: Hits) -> Seconds:
         """The window and the state come once, from the slowest tier that has a part in the hit."""
         model, tokens = self.setup.model, hits.sum(axis=1, dtype=np.int64)
         slowest = len(TIER_NAMES) - 1 - (hits[:, ::-1] > 0).argmax(axis=1)
@@ -81,8 +82,11 @@ class Costs:
         start = self._latencies[slowest] + once * self._once_read_seconds[slowest]
         return np.where(tokens, start + (hits * self.token_read_seconds).sum(axis=1), 0)
 
-    def spared(self, hits: NDArray[np.uint32]) -> Seconds:
-        return self.prefill(hits.sum(axis=1, dtype=np.int64)) - self.reload(hits)
+    def spared(self, hits: Hits, own: Counts | None = None) -> Seconds:
+        """The prefill of each hit less its reload, but for the tokens that are in an engine's `own` cache."""
+        ends = np.c_[np.zeros(len(hits), np.int64), hits.cumsum(axis=1, dtype=np.int64)]
+        ends = ends if own is None else np.maximum(ends, own[:, None])
+        return self.prefill(ends[:, -1]) - self.prefill(ends[:, 0]) - self.reload(np.diff(ends))
 
     def break_even(self, tier: int) -> int | None:
         """The shortest hit from which reloading is always faster, up to the longest prompt of the trace."""
@@ -92,8 +96,8 @@ class Costs:
         slower = tokens[self.spared(hits) < 0]
         return 1 if not slower.size else None if slower[-1] == tokens[-1] else int(slower[-1]) + 1
 
-    def work(self, outcome: Outcome) -> Work:
-        return Work(float(self.spared(outcome.hits).sum()), int(outcome.hits[:, -1].sum()), outcome.written_bytes)
+    def work(self, outcome: Outcome, own: Counts) -> Work:
+        return Work(float(self.spared(outcome.hits, own).sum()), int(outcome.hits[:, -1].sum()), outcome.written_bytes)
 
     def appraise(self, sizes: Sizes, work: Work) -> Appraisal:
         """A disk that would wear out is paid for at the size that would not."""

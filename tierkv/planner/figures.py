@@ -9,7 +9,7 @@ import numpy as np
 
 from tierkv.planner.costs import Costs, Seconds
 from tierkv.planner.curve import Curve
-from tierkv.planner.fleet import Fleet, Routed
+from tierkv.planner.fleet import Engines
 from tierkv.planner.search import Plan
 from tierkv.results import TIER_NAMES
 
@@ -28,29 +28,13 @@ def trace_figures(costs: Costs) -> Figures:
     return {"name": trace.name, "requests": len(costs.tokens), "seconds": trace.seconds, **sizes}
 
 
-def _beside_an_engine(costs: Costs, plan: Plan, fleet: Fleet) -> Figures:
-    """What is left of the savings if one engine's own cache stands in front, and what that engine can take."""
-    own = Routed(costs.trace, costs.setup, fleet).engine_hits
-    hits = plan.outcome.hits.sum(axis=1, dtype=np.int64)
-    beyond = (hits - own).clip(0) / hits.clip(1)
-    seconds = (
-        costs.prefill(np.maximum(hits, own)) - costs.prefill(own) - beyond * costs.reload(plan.outcome.hits)
-    ).sum()
-    hours = float(seconds * costs.setup.model.ranks * costs.per_month / 3600)
-    return {
-        "cache_bytes": fleet.engine_cache,
-        "hit_ratio": float(own.sum() / costs.tokens.sum()),
-        "saved_dollars": hours * costs.prices["gpu"]["per_hour"],
-        "replicas_for_prefill": float(costs.prefill(costs.tokens).sum() / costs.seconds),
-        "most_host_bytes": fleet.most_host,
-    }
-
-
-def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, fleet: Fleet) -> Figures:
+def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, engines: Engines) -> Figures:
     trace, setup, (sizes, outcome) = costs.trace, costs.setup, plan
     total, by_tier = int(costs.tokens.sum()), outcome.hits.sum(axis=0, dtype=np.int64).tolist()
-    cold, spared = costs.prefill(costs.tokens), costs.spared(outcome.hits)
-    appraisal = costs.appraise(sizes, costs.work(outcome))
+    cold = costs.prefill(costs.tokens)
+    alone = cold - costs.prefill(engines.hits)
+    times = {"uncached": cold, "engines_alone": alone, "cached": alone - costs.spared(outcome.hits, engines.hits)}
+    appraisal = costs.appraise(sizes, costs.work(outcome, engines.hits))
     block_bytes = setup.block_bytes(trace).host
 
     def point(blocks: int) -> dict[str, float]:
@@ -79,8 +63,8 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, fleet: Fleet
             }
             for rank, name in enumerate(TIER_NAMES)
         },
-        "first_token_seconds": {"uncached": _percentiles(cold), "cached": _percentiles(cold - spared)},
-        "slower_than_recomputing": int((spared < 0).sum()),
+        "first_token_seconds": {name: _percentiles(seconds) for name, seconds in times.items()},
+        "slower_than_recomputing": int((costs.spared(outcome.hits) < 0).sum()),
         "refused_pins": outcome.refused_pins,
         "disk": {
             "ratio": setup.disk_ratio,
@@ -96,7 +80,12 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, fleet: Fleet
             "saved_dollars": appraisal.saved,
             "net_dollars": appraisal.saved - appraisal.cost,
         },
-        "engine": _beside_an_engine(costs, plan, fleet),
+        "engine": {
+            "replicas": engines.replicas,
+            "ranks": engines.ranks,
+            "cache_bytes": engines.cache_bytes,
+            "hit_ratio": int(engines.hits.sum()) / total,
+        },
         "providers": {name: costs.bill(rules) for name, rules in costs.prices.providers.items()},
         "trace": trace_figures(costs),
         "model": asdict(setup.model),

@@ -1,14 +1,17 @@
 """A fleet of machines, and which of its engines gets each request."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierkv.errors import ConfigError
 from tierkv.native.jit import compiled
+from tierkv.planner.costs import Costs
 from tierkv.planner.model import Model
 from tierkv.planner.passes import Counts, request_hits
 from tierkv.planner.progress import shown
@@ -18,6 +21,8 @@ from tierkv.results import TIER_NAMES
 from tierkv.sizes import format_size
 
 _USABLE_MEMORY = 0.9  # Of a GPU's, for the weights and the KV.
+_MOST_FOR_WEIGHTS = 0.7
+_MOST_REPLICAS = 4096
 _REQUEST_SECONDS = 10.0  # Stands in for how long a request keeps its replica busy.
 
 
@@ -42,6 +47,11 @@ def engine_cache(model: Model, gpu_memory: float) -> int:
     return max(0, int(memory * _USABLE_MEMORY - model.weight_bytes if model.weight_bytes else memory / 2))
 
 
+def fewest_ranks(model: Model, gpu_memory: float, choices: Sequence[int]) -> int:
+    """The first whose memory has ample room beside the weights, or else the last."""
+    return next((n for n in choices if model.weight_bytes <= _MOST_FOR_WEIGHTS * n * gpu_memory), choices[-1])
+
+
 def check_fits(model: Model, gpu_memory: float) -> None:
     if not engine_cache(model, gpu_memory):
         raise ConfigError(
@@ -49,6 +59,31 @@ def check_fits(model: Model, gpu_memory: float) -> None:
             f"GPUs of {format_size(int(gpu_memory))}. A replica must be on one machine, so raise --gpu-memory or "
             "--gpus, or give the room that vLLM reports as --engine-cache."
         )
+
+
+class Engines(NamedTuple):
+    """What serves the traffic without tierkv. Each replica has `cache_bytes`, and each request finds `hits` there."""
+
+    replicas: int
+    ranks: int
+    cache_bytes: int
+    hits: Counts
+
+
+def fewest_engines(costs: Costs, served: Model, one: Fleet) -> Engines:
+    """Just enough replicas like `one` to keep up with the prefill, routed so well that their caches act as one."""
+    setup, uncached = replace(costs.setup, model=served), costs.prefill(costs.tokens).sum()
+    replica_seconds = costs.seconds * served.ranks / costs.setup.model.ranks
+
+    def hits(replicas: int) -> Counts:
+        return Routed(costs.trace, setup, replace(one, engine_cache=replicas * one.engine_cache)).engine_hits
+
+    def keep_up(replicas: int) -> bool:
+        return bool(uncached - costs.prefill(hits(replicas)).sum() <= replicas * replica_seconds)
+
+    most = min(math.ceil(uncached / replica_seconds), _MOST_REPLICAS)
+    replicas = 1 + bisect_left(range(1, most), True, key=keep_up)
+    return Engines(replicas, served.ranks, one.engine_cache, hits(replicas))
 
 
 class Routed:
@@ -72,7 +107,7 @@ class Routed:
         self._spaces = replica % places
         self._machine = self._spaces % self.machines
         self._block_bytes = setup.block_bytes(trace)
-        blocks = fleet.engine_cache * self.scale / setup.resident_bytes(trace)
+        blocks = min(fleet.engine_cache * self.scale / setup.resident_bytes(trace), 2**62)
         self._own = self._hits(replica, replica // places * self.machines + self._machine, [int(blocks)])[:, 0]
         self._is_request = np.asarray(trace.flags) & LOADS > 0
         self.engine_hits = self._own[self._is_request]

@@ -89,25 +89,19 @@ def as_html(found: Figures) -> str:
     (headline, *rest), sections = wording.answer(found), wording.sections(found)
     headline, _, flags = headline.removesuffix(")").partition(" (")
     month, first, total = found["per_month"], found["first_token_seconds"], found["input_tokens"]
-    cards = {
-        "of input tokens hit": f"{found['hit_ratio']:.1%}",
-        "of hardware a month": dollars(month["hardware_dollars"]),
-        "saved a month, net": dollars(month["net_dollars"]),
-        "median first token": duration(first["cached"]["p50"]),
-    }
     shares = [(word, found["tiers"][name]["hit_tokens"] / total, name) for name, word in wording.TIER_WORDS.items()]
     shares.append(("recomputed", 1 - found["hit_ratio"], "miss"))
     times = [
         (f"{rank}, {label}", first[key][rank], duration(first[key][rank]), colour)
         for rank in first["cached"]
-        for label, key, colour in (("no cache", "uncached", "miss"), ("plan", "cached", "host"))
+        for label, key, colour in (("no tierkv", "engines_alone", "miss"), ("plan", "cached", "host"))
     ]
     money = [("hardware", month["hardware_dollars"], "knee"), ("GPU time saved", month["saved_dollars"], "disk")]
     body = [
         _tag("p", f"tierkv plan for {found['trace']['name']}", "soft"),
         _tag("h1", headline),
         _tag("code", flags),
-        _cards(cards),
+        _cards(found, first["cached"]),
         *(_tag("p", line) for line in rest),
         *(_tag("p", line, "warning") for line in found["warnings"]),
         _tag("h2", "Hit ratio against capacity"),
@@ -127,12 +121,6 @@ def as_html(found: Figures) -> str:
 
 def fleet_as_html(found: Figures) -> str:
     (headline, *rest), plan = proposal.answer(found), found["plan"]
-    cards = {
-        "of input tokens hit": f"{plan['hit_ratio']:.1%}",
-        "of hardware a month": dollars(plan["per_month"]["hardware_dollars"]),
-        "saved a month, net": dollars(plan["per_month"]["net_dollars"]),
-        "median first token": duration(plan["first_token_seconds"]["p50"]),
-    }
     colours = {"engine": "gpu", "host": "host", "disk": "disk", "shared": "knee"}
     shares = [
         (proposal.SOURCE_WORDS[name], share, colours[name]) for name, share in plan["hit_ratio_by_source"].items()
@@ -141,7 +129,7 @@ def fleet_as_html(found: Figures) -> str:
     body = [
         _tag("p", f"tierkv plan for {found['trace']['name']}", "soft"),
         _tag("h1", headline),
-        _cards(cards),
+        _cards(plan, plan["first_token_seconds"]),
         *(_tag("p", line) for line in rest),
         *(_tag("p", line, "warning") for line in found["warnings"]),
         _tag("h2", "The options"),
@@ -156,7 +144,13 @@ def fleet_as_html(found: Figures) -> str:
     return _page(headline, body, found)
 
 
-def _cards(cards: dict[str, str]) -> str:
+def _cards(plan: Figures, first_token: Figures) -> str:
+    cards = {
+        "of input tokens hit": f"{plan['hit_ratio']:.1%}",
+        "of hardware a month": dollars(plan["per_month"]["hardware_dollars"]),
+        "saved a month, net": dollars(plan["per_month"]["net_dollars"]),
+        "median first token": duration(first_token["p50"]),
+    }
     cells = (f"<div>{_tag('b', value)}{label}</div>" for label, value in cards.items())
     return f"<div class=cards>{''.join(cells)}</div>"
 

@@ -7,11 +7,12 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
+from tierkv.planner import wording
 from tierkv.planner.costs import Costs
 from tierkv.planner.figures import CSV_OPENING, Figures, trace_figures
 from tierkv.planner.fleet import Fleet
 from tierkv.planner.purchase import S3_BLOCK_TOKENS, Market, Quote
-from tierkv.planner.wording import Section, dollars, duration, flag_size, short_trace, traffic_and_model
+from tierkv.planner.wording import Section, dollars, duration, flag_size
 from tierkv.sizes import format_size
 
 SOURCE_WORDS = {"engine": "the GPUs", "host": "RAM", "disk": "the drives", "shared": "the shared tier"}
@@ -97,7 +98,7 @@ def figures(
         "trace": trace_figures(costs),
         "model": asdict(setup.model),
     }
-    warnings = [*setup.model.warnings, *costs.trace.warnings, *plan.strains, *short_trace(found)]
+    warnings = [*wording.input_warnings(costs), *plan.strains]
     if load > 1:
         warnings.append(
             f"Without tierkv, prefill alone needs {load:.1f} times this fleet's GPUs. The savings include GPUs that it "
@@ -123,7 +124,7 @@ def _assumptions(found: Figures, costs: Costs, fleet: Fleet) -> list[str]:
         "s3": f"The shared tier is S3, with blocks of {S3_BLOCK_TOKENS} tokens that expire after a day.",
     }
     return [
-        *traffic_and_model(found, costs),
+        *wording.traffic_and_model(found, costs),
         f"Fleet: {fleet.machines:,} machines (--machines) with {fleet.replicas} x {model.ranks} GPUs (--gpus, "
         f"--ranks), and {fleet.traffic:g} times the trace's traffic (--traffic), in copies that share nothing. "
         f"Requests go {rule} (--routing). Without tierkv, prefill takes "
@@ -146,22 +147,19 @@ def _drives(option: Figures) -> str:
 def answer(found: Figures) -> list[str]:
     """What to put in each machine, and what it saves."""
     plan, alone, fleet = found["plan"], found["engines_alone"], found["fleet"]
-    month, parts = plan["per_month"], [f"{format_size(plan['host_bytes'])} of RAM"]
+    parts = [f"{format_size(plan['host_bytes'])} of RAM"]
     parts.append(f"{_drives(plan)} drives" if plan["drives"] else "no drives")
     parts.append(f"a {plan['network_gbit']} Gb/s link" if plan["network_gbit"] else "no faster network")
     shared = (
         f" They share {format_size(plan['shared_bytes'])} on {fleet['shared'].title()}." if plan["shared_bytes"] else ""
     )
     lead = f"In each of {fleet['machines']:,} machines" if fleet["machines"] > 1 else "In the machine"
-    saved, net = month["saved_dollars"], month["net_dollars"]
     lines = [
         f"{lead}: {parts[0]}, {parts[1]} and {parts[2]}.{shared}",
         f"Hits go from {alone['hit_ratio']:.1%} of input tokens, in the engines' own caches, to "
         f"{plan['hit_ratio']:.1%}. One cache with no bound would hit {found['unbounded_hit_ratio']:.1%}.",
-        f"It costs {dollars(month['hardware_dollars'])} a month and {'saves' if saved >= 0 else 'wastes'} "
-        f"{dollars(abs(saved))} of GPU time: a net {'gain' if net >= 0 else 'loss'} of {dollars(abs(net))}.",
-        f"The median time to first token goes from {duration(alone['first_token_seconds']['p50'])} to "
-        f"{duration(plan['first_token_seconds']['p50'])}.",
+        wording.money(plan["per_month"]),
+        wording.first_token(alone["first_token_seconds"], plan["first_token_seconds"]),
     ]
     if found["chosen_by"] == "net" and not found["pays"]:
         lines[0] = f"Buy nothing: no option pays for itself. The nearest has {', '.join(parts)}.{shared}"

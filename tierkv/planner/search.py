@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tierkv.errors import ConfigError
 from tierkv.planner.costs import Appraisal, Costs, Work
 from tierkv.planner.curve import Curve
+from tierkv.planner.passes import Counts
 from tierkv.planner.replay import Outcome, Sizes, replay
 from tierkv.results import TIER_NAMES
 from tierkv.sizes import GIB, KIB, MIB
@@ -31,8 +32,10 @@ def _rounded_up(nbytes: int) -> int:
 class Search:
     """Tiers in `fixed` keep their size. No other is used if it is slower than recomputing, or cannot keep up."""
 
-    def __init__(self, costs: Costs, curve: Curve, fixed: Mapping[str, int], most_host: int) -> None:
+    def __init__(self, costs: Costs, curve: Curve, fixed: Mapping[str, int], most_host: int, own: Counts) -> None:
+        """`own` has each request's hit in its engine's own cache, which saves nothing more."""
         self._costs, self._curve, self._fixed, self._most_host = costs, curve, fixed, most_host
+        self._own, self._own_tokens = own, int(own.sum())
         trace = costs.trace
         self._block_bytes = costs.setup.block_bytes(trace)
         self._stored_blocks = trace.offered_blocks
@@ -46,10 +49,11 @@ class Search:
         """Takes each tier to hold copies of all that the tiers above it hold."""
         blocks = itertools.accumulate((size // each for size, each in zip(sizes, self._block_bytes, strict=True)), max)
         totals = [0, *map(self._curve.hit_tokens, blocks)]
-        hits = [more - fewer for fewer, more in itertools.pairwise(totals)]
+        beyond = (more - fewer for fewer, more in itertools.pairwise(max(n, self._own_tokens) for n in totals))
         new = max(self._stored_blocks - totals[-1] // self._costs.trace.block_tokens, self._curve.distinct_blocks)
-        spared = sum(tokens * gain for tokens, gain in zip(hits, self._gains, strict=True))
-        return self._costs.appraise(sizes, Work(spared, hits[-1], new * self._block_bytes.disk if sizes.disk else 0))
+        spared = sum(tokens * gain for tokens, gain in zip(beyond, self._gains, strict=True))
+        written = new * self._block_bytes.disk if sizes.disk else 0
+        return self._costs.appraise(sizes, Work(spared, totals[-1] - totals[-2], written))
 
     def _mixes(self, blocks: int) -> Iterator[tuple[Sizes, Appraisal]]:
         """The mixes whose largest tier holds `blocks`."""
@@ -69,14 +73,17 @@ class Search:
         return min(((estimate.cost, sizes) for sizes, estimate in self._mixes(blocks)), default=(math.inf, Sizes()))
 
     def at_knee(self) -> Plan:
-        """The mix that saves the most. If every mix loses money at the knee, the best that is smaller."""
+        """The mix that saves the most. If the knee loses money, or adds little to the engines, the best of any size."""
 
         def best(capacities: list[int]) -> tuple[float, Sizes]:
             mixes = (mix for blocks in capacities for mix in self._mixes(blocks))
             return max(((e.saved - e.cost, sizes) for sizes, e in mixes), default=(0, Sizes()))
 
-        net, sizes = best([self._curve.knee])
-        plan = self._play(sizes if net > 0 else best([n for n in self._curve.samples() if n < self._curve.knee])[1])
+        curve = self._curve
+        net, sizes = best([curve.knee])
+        if net <= 0 or 2 * curve.hit_tokens(curve.knee) < curve.ceiling + self._own_tokens:
+            net, sizes = best(curve.samples())
+        plan = self._play(sizes if net > 0 else Sizes())
         real = self._appraise(plan)  # The curve knows nothing of idle times, pins or priorities.
         return plan if real.saved >= real.cost else self._play(Sizes())
 
@@ -116,7 +123,7 @@ class Search:
         return min(plans, key=lambda plan: self._appraise(plan).cost)
 
     def _appraise(self, plan: Plan) -> Appraisal:
-        return self._costs.appraise(plan.sizes, self._costs.work(plan.outcome))
+        return self._costs.appraise(plan.sizes, self._costs.work(plan.outcome, self._own))
 
     def for_budget(self, dollars: float) -> Plan:
         """The most hits for so much a month. A replay may wear the disk more than was estimated, and ask for less."""

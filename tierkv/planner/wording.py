@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from tierkv.planner.costs import Costs
 from tierkv.planner.figures import Figures
 from tierkv.sizes import GIB, KIB, MIB, format_size
@@ -31,14 +33,28 @@ def flag_size(nbytes: int) -> str:
     return next(f"{nbytes // unit}{name}" for unit, name in units if not nbytes % unit)
 
 
+def money(month: Figures) -> str:
+    saved, net = month["saved_dollars"], month["net_dollars"]
+    return (
+        f"It costs {dollars(month['hardware_dollars'])} a month and {'saves' if saved >= 0 else 'wastes'} "
+        f"{dollars(abs(saved))} of GPU time ({abs(month['saved_gpu_hours']):,.0f} hours): "
+        f"a net {'gain' if net >= 0 else 'loss'} of {dollars(abs(net))}."
+    )
+
+
+def first_token(before: Figures, after: Figures) -> str:
+    return f"The median time to first token goes from {duration(before['p50'])} to {duration(after['p50'])}."
+
+
 def answer(found: Figures) -> list[str]:
     """What to buy, and what it saves."""
-    month, first, engine = found["per_month"], found["first_token_seconds"], found["engine"]
+    first = found["first_token_seconds"]
     sizes = {name: tier["capacity_bytes"] for name, tier in found["tiers"].items() if tier["capacity_bytes"]}
     ceiling = f"A cache with no bound would hit {found['unbounded_hit_ratio']:.1%}."
+    own = f"The engines' own GPU caches hit {found['engine']['hit_ratio']:.1%}, and savings count only what is beyond."
     if not sizes:
         why = {"given": "every tier is off", "budget": "no hit can be had for that budget"}
-        return [f"No cache: {why.get(found['chosen_by'], 'none pays for itself on this traffic')}.", ceiling]
+        return [f"No cache: {why.get(found['chosen_by'], 'none pays for itself on this traffic')}.", ceiling, own]
     lead = {
         "given": "Plan",
         "knee": "Recommended",
@@ -47,29 +63,18 @@ def answer(found: Figures) -> list[str]:
     }[found["chosen_by"]]
     flags = " ".join(f"--{name} {flag_size(size)}" for name, size in sizes.items())
     mix = " + ".join(f"{format_size(size)} of {TIER_WORDS[name]}" for name, size in sizes.items())
-    policy, saved, net = found["policy"].replace("lru", "LRU"), month["saved_dollars"], month["net_dollars"]
-    beside = "An engine's own cache would take a part of it."
-    if engine["cache_bytes"]:
-        beside = (
-            f"An engine's own, of {format_size(engine['cache_bytes'])}, hits {engine['hit_ratio']:.1%}, and beyond it "
-            f"the plan saves {dollars(engine['saved_dollars'])}."
-        )
+    policy = found["policy"].replace("lru", "LRU")
     return [
         f"{lead}: {mix}" + ("" if found["chosen_by"] == "given" else f" ({flags})"),
         f"It hits {found['hit_ratio']:.1%} of input tokens with the {policy} policy. {ceiling}",
-        f"It costs {dollars(month['hardware_dollars'])} a month and {'saves' if saved >= 0 else 'wastes'} "
-        f"{dollars(abs(saved))} of GPU time ({abs(month['saved_gpu_hours']):,.0f} hours): "
-        f"a net {'gain' if net >= 0 else 'loss'} of {dollars(abs(net))}.",
-        f"That is against no cache. {beside} To size a purchase, give --machines.",
-        f"The median time to first token goes from {duration(first['uncached']['p50'])} to "
-        f"{duration(first['cached']['p50'])}.",
+        own,
+        money(found["per_month"]),
+        first_token(first["engines_alone"], first["cached"]),
     ]
 
 
-def warnings(found: Figures) -> list[str]:
+def warnings(found: Figures, most_host: int) -> list[str]:
     disk, trace, said = found["disk"], found["trace"], []
-    if found["admission"] == "learned" and found["policy"] != "adaptive":
-        said.append("Only --policy adaptive learns, so nothing is declined.")
     if disk["busy"] > 1:
         said.append(f"The disk cannot keep up: it needs {disk['busy']:.1f} times its speed, so expect fewer hits.")
     if disk["drive_writes_per_day"] > disk["rated_drive_writes_per_day"]:
@@ -81,25 +86,36 @@ def warnings(found: Figures) -> list[str]:
     if refused := found["refused_pins"]:
         said.append(f"Pins refused: {refused:,}. Their prefixes were not stored, or pins may hold only half a tier.")
     engine, model = found["engine"], found["model"]
-    if found["tiers"]["host"]["capacity_bytes"] > engine["most_host_bytes"]:
-        said.append(f"A machine has only {format_size(engine['most_host_bytes'])} of RAM for a cache (--max-host).")
-    if not engine["cache_bytes"] and model["weight_bytes"]:
+    if found["tiers"]["host"]["capacity_bytes"] > most_host:
+        said.append(f"A machine has only {format_size(most_host)} of RAM for a cache (--max-host).")
+    if engine["ranks"] != model["ranks"]:
         said.append(
-            f"The weights take about {format_size(model['weight_bytes'])}, and do not fit on the GPUs. Times and "
-            "savings are off until you raise --ranks or --gpu-memory."
+            f"The weights take about {format_size(model['weight_bytes'])}, too much for --ranks {model['ranks']}. "
+            f"The savings are against replicas of {engine['ranks']} GPUs, but the times and bytes are off until you "
+            "raise --ranks or --gpu-memory."
         )
-    elif engine["replicas_for_prefill"] > 1:
+    if engine["replicas"] > 1:
         said.append(
-            f"With no cache, prefill alone keeps {engine['replicas_for_prefill']:,.1f} replicas busy, and this plan "
-            "gives them all one store. If they are on several machines, give --machines."
+            f"Without tierkv, prefill alone keeps {engine['replicas']:,} replicas busy, and this plan gives them all "
+            "one store. If they are on several machines, give --machines."
         )
-    return said + short_trace(found)
+    return said
 
 
-def short_trace(found: Figures) -> list[str]:
-    seconds = found["trace"]["seconds"]
-    said = f"The trace lasts only {duration(seconds)}, so figures for a day or a month are rough."
-    return [said] if seconds < _SHORT_TRACE_SECONDS else []
+def input_warnings(costs: Costs) -> list[str]:
+    """Those that hold for any plan of this model and trace."""
+    setup, trace = costs.setup, costs.trace
+    said = [*setup.model.warnings, *trace.warnings]
+    if trace.seconds < _SHORT_TRACE_SECONDS:
+        said.append(f"The trace lasts only {duration(trace.seconds)}, so figures for a day or a month are rough.")
+    if (pause := np.diff(trace.times, prepend=0).max()) > max(trace.seconds / 2, 3600):
+        said.append(
+            f"No request comes for {duration(pause)} of the trace's {duration(trace.seconds)}, and the figures for a "
+            "day or a month count that pause. Look for a stray time, or plan the parts one at a time."
+        )
+    if setup.admission == "learned" and setup.policy != "adaptive":
+        said.append("Only --policy adaptive learns, so nothing is declined.")
+    return said
 
 
 def sections(found: Figures) -> dict[str, Section]:
@@ -123,9 +139,8 @@ def sections(found: Figures) -> dict[str, Section]:
         ]
         for name, bill in found["providers"].items()
     ]
-    times = [
-        [label, *map(duration, first[key].values())] for label, key in (("no cache", "uncached"), ("plan", "cached"))
-    ]
+    labels = {"uncached": "no cache", "engines_alone": "no tierkv", "cached": "plan"}
+    times = [[label, *map(duration, first[key].values())] for key, label in labels.items()]
     return {
         "tiers": Section(["Tier", "Size", "Hit tokens", "Of input", "A month", "Beats recomputing"], tiers),
         "first_token": Section(["Time to first token", "Median", "90th percentile", "99th percentile"], times),
@@ -169,10 +184,13 @@ def traffic_and_model(found: Figures, costs: Costs) -> list[str]:
 
 
 def assumptions(found: Figures, costs: Costs) -> list[str]:
-    setup, prices = costs.setup, costs.prices
+    setup, prices, engine = costs.setup, costs.prices, found["engine"]
     speeds = ", ".join(f"{name} {speed / 1e9:,g}" for name, speed in zip(TIER_WORDS, costs.read_speeds, strict=True))
     return [
         *traffic_and_model(found, costs),
+        f"Replicas: {engine['replicas']:,}, the fewest that keep up with the prefill without tierkv. Each has an LRU "
+        f"cache of {format_size(engine['cache_bytes'])} on its GPUs (--gpu-memory, --engine-cache). Give "
+        "--engine-cache 0 for an engine that has none, such as transformers.",
         f"Hardware: {costs.hardware.about}. Reloads in GB/s: {speeds} (--profile).",
         f"A byte of disk holds {setup.disk_ratio:.3g} of KV, after compression and the files' own room (--disk-ratio).",
         f"Prices: {prices.about}. A GPU is {dollars(prices['gpu']['per_hour'])} an hour, and a GB is "
