@@ -1,22 +1,27 @@
-"""Hits under LRU, the adaptive policy with and without admission, and the offline optimum, as the planner replays them.
+"""Hits under LRU, the adaptive policy with and without admission as the planner replays it, and the offline optimum.
 
 A trace is in Mooncake's format, with blocks of 512 tokens. Without one, it runs generated traffic of several kinds.
+`gap` is the share of the way from LRU to the optimum that "learned" goes, and `writes` its bytes over those of "all".
+Where a trace says how its answers ended, `no stop` is that share with the endings hidden.
 """
 
 import argparse
+import copy
 import statistics
 from array import array
 from collections.abc import Iterator
-from itertools import islice
+from heapq import heappop, heappush
+from itertools import islice, takewhile
 from typing import NoReturn
 
 from benchmarks.measuring import report, require
 from tests.support.traffic import BLOCK_TOKENS, Traffic
 from tierkv.planner.curve import Curve
 from tierkv.planner.model import Model
+from tierkv.planner.passes import next_uses
 from tierkv.planner.reading import read_trace
 from tierkv.planner.replay import Setup, Sizes, replay
-from tierkv.planner.trace import UNKNOWN, Trace
+from tierkv.planner.trace import Trace
 
 TRACE_BLOCKS = (1000, 3000, 10_000, 30_000)
 GENERATED_BLOCKS = (100, 300, 1000)
@@ -33,24 +38,28 @@ def generated() -> Iterator[Trace]:
         yield trace
 
 
-def read(paths: list[str], outputs: bool, endings: bool) -> Iterator[Trace]:
-    def no_text() -> NoReturn:
-        raise SystemExit("This benchmark takes traces of hashes, and no text.")
-
-    for path in paths:
-        trace = read_trace(path, no_text)
-        if not outputs:
-            trace.output_tokens = array("i", [UNKNOWN]) * len(trace.tokens)
-        if not endings:
-            trace.endings = array("I", [0]) * len(trace.tokens)
-        yield trace
+def no_text() -> NoReturn:
+    raise SystemExit("This benchmark takes traces of hashes, and no text.")
 
 
-def play(trace: Trace, blocks: int, policy: str, admission: str = "all") -> tuple[float, int]:
+def play(trace: Trace, blocks: int, admission: str) -> tuple[float, int]:
     """The hit ratio, and the blocks written to the tier."""
-    setup = Setup(Model("a byte a token", 1), policy, admission=admission)
+    setup = Setup(Model("a byte a token", 1), "adaptive", admission=admission)
     outcome = replay(trace, setup, Sizes(host=blocks * trace.block_tokens))
     return outcome.hits.sum() / sum(trace.tokens), outcome.stored_blocks
+
+
+def optimum(trace: Trace, blocks: int) -> float:
+    """The hit ratio if the block whose next use is farthest leaves, the deepest first."""
+    uses, stored, farthest, hits = iter(next_uses(trace).tolist()), set(), [], 0
+    for chain in map(trace.chain, range(len(trace.tips))):
+        hits += len(list(takewhile(stored.__contains__, chain)))
+        stored.update(chain)
+        for block in chain:  # A block's older entries name uses that are past, so they never come to the top.
+            heappush(farthest, -(next(uses) << 32 | block))
+        while len(stored) > blocks:
+            stored.remove(-heappop(farthest) & 2**32 - 1)
+    return hits * trace.block_tokens / sum(trace.tokens)
 
 
 def main() -> None:
@@ -58,25 +67,27 @@ def main() -> None:
     parser.add_argument("traces", nargs="*", metavar="TRACE")
     parser.add_argument("--blocks", type=int, nargs="+", help="the capacities")
     parser.add_argument("--target", type=float, default=0.3, help="the share of the gap to close with admission")
-    parser.add_argument("--no-outputs", action="store_true", help="hide the lengths of a trace's answers")
-    parser.add_argument("--no-stop", action="store_true", help="hide how they ended")
     args = parser.parse_args()
-    shares, leads = {"all": list[float](), "learned": list[float]()}, []
-    for trace in read(args.traces, not args.no_outputs, not args.no_stop) if args.traces else generated():
-        print(
-            f"{trace.name}\n{'blocks':>8}{'LRU':>9}{'all':>9}{'learned':>9}{'optimal':>9}{'writes, learned / all':>23}"
-        )
-        curve = Curve(trace)
+    targets = {"all": 0.25, "learned": args.target, "no stop": 0.3}
+    shares, leads = {name: list[float]() for name in targets}, []
+    for trace in (read_trace(path, no_text) for path in args.traces) if args.traces else generated():
+        print(trace.name)
+        print(*(f"{name:>8}" for name in ("blocks", "LRU", "all", "learned", "optimal", "writes", "gap", "no stop")))
+        curve, unended = Curve(trace), copy.copy(trace)
+        unended.endings = array("I", [0]) * len(trace.tips)
         for blocks in args.blocks or (TRACE_BLOCKS if args.traces else GENERATED_BLOCKS):
-            lru, (best, _) = curve.hit_tokens(blocks) / sum(trace.tokens), play(trace, blocks, "optimal")
-            ratios, writes = zip(*(play(trace, blocks, "adaptive", admission) for admission in shares), strict=True)
-            require(max(lru, *ratios) <= best, "no policy to beat the optimum")
-            for admission, ratio in zip(shares, ratios, strict=True):
-                leads.append(100 * (ratio - lru))
-                shares[admission] += [(ratio - lru) / (best - lru)] if best > lru else []
-            cells = "".join(f"{ratio:9.2%}" for ratio in (lru, *ratios, best))
-            print(f"{blocks:8,}{cells}{writes[1] / writes[0]:23.2f}", flush=True)
-    if args.traces and shares["all"]:
-        report("mean share of the gap closed, storing all", statistics.mean(shares["all"]), at_least=0.25)
-        report("the same, with learned admission", statistics.mean(shares["learned"]), at_least=args.target)
+            lru, best = curve.hit_tokens(blocks) / sum(trace.tokens), optimum(trace, blocks)
+            (every, offered), (learned, written) = (play(trace, blocks, admission) for admission in ("all", "learned"))
+            ratios = {"all": every, "learned": learned}
+            ratios |= {"no stop": play(unended, blocks, "learned")[0]} if any(trace.endings) else {}
+            require(max(lru, *ratios.values()) <= best, "no policy to beat the optimum")
+            leads += (100 * (ratio - lru) for ratio in ratios.values())
+            gaps = {name: (ratio - lru) / (best - lru) for name, ratio in ratios.items() if best > lru}
+            for name, gap in gaps.items():
+                shares[name].append(gap)
+            cells = [f"{ratio:8.2%}" for ratio in (lru, every, learned, best)] + [f"{written / offered:8.2f}"]
+            print(f"{blocks:8,}", *cells, *(f"{gap:8.1%}" for name, gap in gaps.items() if name != "all"), flush=True)
+    for name, gaps in shares.items():
+        if args.traces and gaps:
+            report(f"mean share of the gap closed, {name}", statistics.mean(gaps), at_least=targets[name])
     report("least lead over LRU, points of hit ratio", min(leads), at_least=-0.5)
