@@ -116,6 +116,20 @@ def test_one_store_says_when_the_traffic_or_the_model_needs_more_than_a_machine(
     assert found["engine"]["hit_ratio"] == found["unbounded_hit_ratio"]
 
 
+def test_a_fleet_for_a_model_that_needs_larger_gpus_gets_them_with_a_warning(plan, folder):
+    (folder / "config.json").write_text(json.dumps(FLAGSHIPS["DeepSeek V3"] | {"quantization_config": {"bits": 8}}))
+    found = plan("--model", "config.json", "--machines", 2)
+    assert found["fleet"]["engine_cache"] == pytest.approx(0.9 * 8 * 141e9 - found["model"]["weight_bytes"])
+    assert any("GPUs of 141 GB" in line for line in found["warnings"])
+
+
+def test_the_bound_of_a_model_with_states_is_what_a_store_with_room_for_all_hits(plan, folder):
+    (folder / "config.json").write_text(json.dumps(FLAGSHIPS["Qwen3.5"]))
+    found = plan("--model", "config.json", "--host", "1TiB")
+    assert 0 < found["hit_ratio"] == pytest.approx(found["unbounded_hit_ratio"], rel=0.02)
+    assert found["unbounded_hit_ratio"] < 0.9 * found["curve"][-1]["hit_ratio"]
+
+
 def test_the_csv_has_the_options(plan, folder):
     found = plan(*BUSY, "--csv", "plan.csv")
     plan(*BUSY, "--csv", "plan.csv")

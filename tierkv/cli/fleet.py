@@ -33,9 +33,11 @@ def gpus(args: argparse.Namespace, hardware: "Sheet") -> int:
 
 def describe_fleet(args: argparse.Namespace, model: "Model", hardware: "Sheet", prices: "Sheet") -> "Fleet":
     """Without the fleet's flags it is one replica, of which only the limits and the engine's own cache matter."""
-    from tierkv.planner.fleet import Fleet, check_fits, engine_cache
+    from tierkv.planner.fleet import Fleet, check_fits, engine_cache, fitting_memory
 
     machine, memory, count = hardware["machine"], gpu_memory(args, prices), gpus(args, hardware)
+    if is_asked(args) and not (args.gpu_memory or args.engine_cache):
+        memory = fitting_memory(model, memory)
     own = parse_size(args.engine_cache, "--engine-cache") if args.engine_cache else engine_cache(model, memory)
     most_host = parse_size(args.max_host, "--max-host") if args.max_host else int(machine["host_gib"] * 2**30)
     most_drives = int(machine["drives"]) if args.max_drives is None else args.max_drives
@@ -56,8 +58,8 @@ def describe_fleet(args: argparse.Namespace, model: "Model", hardware: "Sheet", 
         raise ConfigError(f"A machine's {count} GPUs (--gpus) do not divide into replicas of {model.ranks} (--ranks).")
     if not args.engine_cache:
         check_fits(model, memory)
-    shared = None if args.shared == "none" else args.shared
-    return Fleet(args.machines or 1, count // model.ranks, *limits, args.traffic or 1, args.routing or "prefix", shared)
+    traffic = args.traffic or 1, args.routing or "prefix", None if args.shared == "none" else args.shared
+    return Fleet(args.machines or 1, count // model.ranks, *limits, *traffic, int(memory))
 
 
 def plan_fleet(args: argparse.Namespace, costs: "Costs", fleet: "Fleet", named: dict[str, int]) -> "Figures":
@@ -75,6 +77,11 @@ def plan_fleet(args: argparse.Namespace, costs: "Costs", fleet: "Fleet", named: 
     if dtype == "nvfp4":
         flags = ["--kv-cache-dtype", args.kv_dtype.lower()]
     found = figures(costs, fleet, market, quotes, chosen_by, (name, flags))
+    if fleet.gpu_memory > (usual := gpu_memory(args, costs.prices)):
+        found["warnings"].append(
+            f"The weights do not fit on GPUs of {usual / 1e9:g} GB, so the plan is for GPUs of "
+            f"{fleet.gpu_memory / 1e9:g} GB, at the same price and speed. Give your own as --gpu-memory and --prices."
+        )
     with_drives = [quote for quote in offered if quote.option.drives]
     if with_drives and not quotes[0].option.drives and all(quote.strains for quote in with_drives):
         found["warnings"].append("No drives within --max-drives could take this traffic: they would wear out, or lag.")

@@ -290,7 +290,7 @@ def _chart(found: "Figures") -> str:
     shown = {int(knee * 2**power) for power in range(-7, 5)} - {0}
     for point in found["curve"]:
         if point["blocks"] in shown:
-            bar = "#" * round(_BAR * point["hit_ratio"] / found["unbounded_hit_ratio"])
+            bar = "#" * round(_BAR * point["hit_ratio"] / found["curve"][-1]["hit_ratio"])
             mark = " <- knee" if point["blocks"] == knee else ""
             lines.append(f"{format_size(point['capacity_bytes']):>10} {point['hit_ratio']:6.1%}  {bar}{mark}")
     return "\n".join(lines)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tierkv.planner.costs import Costs, Seconds
 from tierkv.planner.curve import Curve
-from tierkv.planner.fleet import Engines
+from tierkv.planner.fleet import Engines, Fleet, Routed
 from tierkv.planner.search import Plan
 from tierkv.results import TIER_NAMES
 
@@ -35,7 +35,9 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, engines: Eng
     alone = cold - costs.prefill(engines.hits)
     times = {"uncached": cold, "engines_alone": alone, "cached": alone - costs.spared(outcome.hits, engines.hits)}
     appraisal = costs.appraise(sizes, costs.work(outcome, engines.hits))
-    block_bytes = setup.block_bytes(trace).host
+    block_bytes, ceiling = setup.block_bytes(trace).host, curve.ceiling
+    if setup.model.window_bytes or setup.model.state_bytes:  # A hit can end only where those are kept.
+        ceiling = max(int(Routed(trace, setup, Fleet(1, 1, 2**62, 0, 0, 0)).engine_hits.sum()), sum(by_tier))
 
     def point(blocks: int) -> dict[str, float]:
         tokens = curve.hit_tokens(blocks)
@@ -50,7 +52,7 @@ def figures(costs: Costs, curve: Curve, plan: Plan, chosen_by: str, engines: Eng
         "input_tokens": total,
         "hit_tokens": sum(by_tier),
         "hit_ratio": sum(by_tier) / total,
-        "unbounded_hit_ratio": curve.ceiling / total,
+        "unbounded_hit_ratio": ceiling / total,
         "policy": setup.policy,
         "admission": setup.admission,
         "chosen_by": chosen_by,

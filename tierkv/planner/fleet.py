@@ -23,6 +23,7 @@ from tierkv.sizes import format_size
 _USABLE_MEMORY = 0.9  # Of a GPU's, for the weights and the KV.
 _MOST_FOR_WEIGHTS = 0.7
 _MOST_REPLICAS = 4096
+_LARGER_GPUS = (141e9, 192e9, 288e9)
 _REQUEST_SECONDS = 10.0  # Stands in for how long a request keeps its replica busy.
 
 
@@ -39,6 +40,7 @@ class Fleet:
     traffic: float = 1.0
     routing: str = "prefix"
     shared: str | None = None
+    gpu_memory: int = 0  # Of each.
 
 
 def engine_cache(model: Model, gpu_memory: float) -> int:
@@ -50,6 +52,14 @@ def engine_cache(model: Model, gpu_memory: float) -> int:
 def fewest_ranks(model: Model, gpu_memory: float, choices: Sequence[int]) -> int:
     """The first whose memory has ample room beside the weights, or else the last."""
     return next((n for n in choices if model.weight_bytes <= _MOST_FOR_WEIGHTS * n * gpu_memory), choices[-1])
+
+
+def fitting_memory(model: Model, usual: float) -> float:
+    """That of a larger GPU, if the weights leave no room on the usual one and do on that."""
+    larger = [memory for memory in _LARGER_GPUS if engine_cache(model, memory)]
+    if engine_cache(model, usual) or not larger:
+        return usual
+    return next((size for size in larger if model.weight_bytes <= _MOST_FOR_WEIGHTS * model.ranks * size), larger[-1])
 
 
 def check_fits(model: Model, gpu_memory: float) -> None:
@@ -110,7 +120,7 @@ class Routed:
         blocks = min(fleet.engine_cache * self.scale / setup.resident_bytes(trace), 2**62)
         self._own = self._hits(replica, replica // places * self.machines + self._machine, [int(blocks)])[:, 0]
         self._is_request = np.asarray(trace.flags) & LOADS > 0
-        self.engine_hits = self._own[self._is_request]
+        self.engine_hits: Counts = self._own[self._is_request]
 
     def _hits(self, spaces: Counts, caches: Counts, blocks: list[int]) -> Counts:
         trace, size = self.trace, self.trace.block_tokens

@@ -41,7 +41,7 @@ def _step(most: float) -> float:
 
 def _curve(found: Figures) -> str:
     """Positions are percentages, so that the plot fits any width and its text keeps its size."""
-    if not (ceiling := found["unbounded_hit_ratio"]):
+    if not (ceiling := found["curve"][-1]["hit_ratio"]):
         return _tag("p", "No block is used twice.")
     tiers, knee = found["tiers"], found["knee"]
     held = max(tier["capacity_bytes"] * (found["disk"]["ratio"] if n == "disk" else 1) for n, tier in tiers.items())

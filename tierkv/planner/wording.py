@@ -91,7 +91,7 @@ def warnings(found: Figures, most_host: int) -> list[str]:
     if engine["ranks"] != model["ranks"]:
         said.append(
             f"The weights take about {format_size(model['weight_bytes'])}, too much for --ranks {model['ranks']}. "
-            f"The savings are against replicas of {engine['ranks']} GPUs, but the times and bytes are off until you "
+            f"The savings are against replicas of {engine['ranks']} GPUs, but hits, bytes and times are off until you "
             "raise --ranks or --gpu-memory."
         )
     if engine["replicas"] > 1:
@@ -186,8 +186,10 @@ def traffic_and_model(found: Figures, costs: Costs) -> list[str]:
 def assumptions(found: Figures, costs: Costs) -> list[str]:
     setup, prices, engine = costs.setup, costs.prices, found["engine"]
     speeds = ", ".join(f"{name} {speed / 1e9:,g}" for name, speed in zip(TIER_WORDS, costs.read_speeds, strict=True))
+    is_high = found["curve"][-1]["hit_ratio"] > found["unbounded_hit_ratio"]
     return [
         *traffic_and_model(found, costs),
+        *["The curve lets a hit end at any block, so it is too high for this model. The plan is not."] * is_high,
         f"Replicas: {engine['replicas']:,}, the fewest that keep up with the prefill without tierkv. Each has an LRU "
         f"cache of {format_size(engine['cache_bytes'])} on its GPUs (--gpu-memory, --engine-cache). Give "
         "--engine-cache 0 for an engine that has none, such as transformers.",
