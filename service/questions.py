@@ -130,6 +130,8 @@ class Store(Prefix):
     )
     priority: Literal["normal", "low"] = "normal"
     prompt_tokens: Count | None = None
+    ending: Name | None = Field(None, description="Any name for how the answer ended.")
+    admission: Literal["all", "learned"] | None = Field(None, description="In place of the service's setting.")
     timeout: Annotated[float, Field(ge=0)] | None = Field(None, description="Seconds to wait for room, 120 at most.")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tierkv.client.options import read_settings, take_daemon
 from tierkv.errors import ConfigError
-from tierkv.settings import Settings, is_url
+from tierkv.settings import Settings, is_socket, is_url
 
 # SGLang reads these itself, from the same table.
 _SGLANG_KEYS = (
@@ -44,8 +44,9 @@ class Options:
         if fingerprint is not None and not (isinstance(fingerprint, str) and fingerprint):
             raise ConfigError(f"fingerprint must be text that changes with the weights, not {fingerprint!r}.")
         in_daemon = take_daemon(given)
-        given |= {} if is_url(given.get("path")) or "admission" in given else {"admission": "learned"}
-        settings = read_settings(given, also=(*_SGLANG_KEYS, "fingerprint", "daemon"))
+        over_http = is_url(given.get("path")) and not is_socket(given.get("path"))
+        own = {} if over_http else {"admission": "learned"}
+        settings = read_settings(given := own | given, own, also=(*_SGLANG_KEYS, "fingerprint", "daemon"))
         if not (settings.has_disk or settings.remote):
             raise ConfigError(
                 'The SGLang back end is a disk tier. Give it a "path" and a "disk" size that is not 0, or a "remote".'

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -64,9 +65,9 @@ class Pages:
 
 
 def _open(layout: Layout, options: Options, share: str) -> NamedStore | RemotePages | DaemonStore:
-    path, timeout = options.settings.path, options.settings.timeout
+    path = options.settings.path
     if is_socket(path):
-        return DaemonStore(partial(Channel.open, socket_path(str(path))), layout, timeout, f"SGLang {share}").greeted()
+        return _reach(socket_path(str(path)), layout, options.settings, share).greeted()
     if is_url(path):
         store = RemotePages(open_transport(options.given), layout)
         with contextlib.suppress(ServiceError):  # An engine may start before its service.
@@ -83,8 +84,11 @@ def _open(layout: Layout, options: Options, share: str) -> NamedStore | RemotePa
 
 def _join(layout: Layout, settings: Settings, share: str) -> DaemonStore:
     member = Member(share, settings, layout)
-    store = DaemonStore(
-        partial(Channel.open, member.path), layout, settings.timeout, f"SGLang {share}", records=bool(settings.trace)
-    )
+    store = _reach(member.path, layout, settings, share, records=bool(settings.trace))
     store.on_close = member.leave
     return store
+
+
+def _reach(socket: Path, layout: Layout, settings: Settings, share: str, records: bool = True) -> DaemonStore:
+    dial, name = partial(Channel.open, socket), f"SGLang {share}"
+    return DaemonStore(dial, layout, settings.timeout, name, records=records, admission=settings.admission)

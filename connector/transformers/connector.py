@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from transformers import LogitsProcessorList
 
-from tierkv.client.store import RemoteStore
 from tierkv.connector.transformers.fingerprint import Fingerprinter
 from tierkv.connector.transformers.options import Options
 from tierkv.connector.transformers.probe import Engine, bare_model
@@ -180,9 +179,7 @@ class Connector:
         engine = self._engine
         if request.columns > engine.max_tokens:
             raise UncacheableError(f"past {engine.max_tokens:,} tokens {engine.past_max_tokens}")
-        hints: dict[str, Any] = {"priority": options.priority}
-        if options.pinned and not isinstance(store, RemoteStore):  # HTTP has only the service's own setting.
-            hints["admission"] = "all"
+        hints = {"priority": options.priority, "admission": "all" if options.pinned else None}
         run = Run(engine, store, request, scope, lambda: self._scope(options.tenant)[1], hints, self._min_tokens)
         with torch.no_grad():
             run.restore()

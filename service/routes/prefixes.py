@@ -22,6 +22,7 @@ from tierkv.service.routes.asking import body_of, caller_of, chunks, hub_of, rea
 from tierkv.service.streams import Streamed, read_ahead
 from tierkv.sizes import parse_size
 from tierkv.store.arguments import check_deletion
+from tierkv.store.prefixes import put_hints
 
 router = APIRouter(tags=["prefixes"])
 BLOCKS: dict[int | str, dict[str, Any]] = {200: {"content": {BINARY: {}}, "description": "The blocks, end to end"}}
@@ -105,7 +106,8 @@ async def store(request: Request) -> dict[str, int]:
         return guest.raw.prefix(tokens, **scope), list(_chunks(guest.store.layout, slots)) or [[]]
 
     prefix, pieces = await hub.run(prepare)
-    offer = Offer(prefix, [()] * len(prefix.chains), question.priority == "low", question.prompt_tokens)
+    hints = put_hints(question.priority, question.prompt_tokens, question.ending, question.admission)
+    offer = Offer(prefix, [()] * len(prefix.chains), **hints)
     deadline = Deadline(min(hub.settings.timeout if question.timeout is None else question.timeout, _LONGEST_WAIT))
     for chunk in pieces:
         async with hub.receiving[caller_of(request)].holding(nbytes := _nbytes(guest.store.layout, chunk)):

@@ -99,8 +99,8 @@ def test_a_setting_that_is_a_promise_must_agree_and_another_is_warned_of(cpu, da
         for settings in ({"encryption_keys": "11" * 32}, {"max_idle": 5}):
             with pytest.raises(ConfigError, match=f"started with another {next(iter(settings))}"):
                 Replica(cpu, tmp_path, 1, **settings)
-        Replica(cpu, tmp_path, 1, codec="none").close()
-        assert "keeps the codec='auto'" in caplog.text
+        Replica(cpu, tmp_path, 1, codec="none", admission="learned").close()
+        assert ("keeps the codec='auto'" in caplog.text, "admission" in caplog.text) == (True, False)
         first.save()
         assert first.load() == 48
 

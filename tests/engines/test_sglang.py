@@ -275,6 +275,7 @@ def start(tmp_path, monkeypatch):
                 stack.callback(lambda: engine.backend._pages and daemons.audit(engine.backend._pages.store))
             return engine
 
+        start.daemons = daemons
         yield start
 
 
@@ -409,6 +410,13 @@ def test_the_folder_stays_under_its_cap_and_keeps_a_conversations_head(start):
     older, newer = engine.fetch(prompt(0, 40), prompt(1, 85))
     assert 0 < older < 30
     assert engine.backend.stats().tiers["disk"].blocks == older + newer == older + 85
+
+
+@pytest.mark.parametrize(("extra", "may_decline"), [({}, True), ({"admission": "all"}, False)])
+def test_its_admission_goes_with_its_pages_and_not_to_other_users_of_the_daemon(start, extra, may_decline):
+    start(extra=extra).compute(prompt(0, 2))
+    directory = start.daemons.started[-1].server.cache.core.directory
+    assert (any(directory.placement.admission.optional), directory.policy.admission) == (may_decline, "all")
 
 
 def test_it_says_once_what_it_will_do(start, caplog):

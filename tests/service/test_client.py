@@ -13,9 +13,11 @@ from tests.support.kv import HYBRID, LAYOUT, RECURRENT, WINDOWED, kv_for, load, 
 from tests.support.service import serving
 from tests.support.waiting import Gate, wait_for
 from tierkv import ClosedError, ConfigError, InputError, KVStore, Layout, PinError, Reason, ServiceError, Sliding, Until
+from tierkv.client.front import FrontStore
 from tierkv.client.pages import RemotePages
 from tierkv.client.store import RemoteStore
 from tierkv.client.transport import Transport
+from tierkv.keys import KeyMaker
 from tierkv.service.buffers import Buffers
 from tierkv.service.routes import asking
 from tierkv.store.raw import RawStore
@@ -193,3 +195,34 @@ def test_a_buffer_is_not_lent_again_while_any_view_of_it_lives():
     assert (second := buffers.take(2**20)).ctypes.data != address
     del view
     assert buffers.take(2**21).ctypes.data == address != second.ctypes.data
+
+
+@pytest.mark.parametrize("is_engine", [False, True])
+def test_what_the_service_declines_is_stored_for_a_pin(monkeypatch, is_engine):
+    monkeypatch.setattr(asking, "CHUNK_BYTES", 2 * LAYOUT.block_bytes)
+    with (
+        serving(host=10 * LAYOUT.block_bytes, admission="learned") as service,
+        FrontStore(LAYOUT, service.url, host="1MiB", timeout=60) if is_engine else service.connect(LAYOUT) as store,
+    ):
+        own, loop = KVStore(LAYOUT, _core=service.hub.core), [sequence(f"{n}", 4) for n in range(12)]
+        for tokens in loop * 14:
+            put(own, tokens)
+        for tokens in loop:
+            put(store, tokens)
+            store.flush()
+            if not own.lookup(tokens).tokens:
+                break
+        assert own.explain(tokens).reason is Reason.DECLINED
+        assert is_engine or put(store, tokens, admission="all") == 16
+        assert store.pin(tokens).tokens == 16
+
+
+def test_a_put_of_several_chunks_is_one_request_to_the_order_of_eviction(service, monkeypatch):
+    monkeypatch.setattr(asking, "CHUNK_BYTES", 1)
+    store, placement, head = service.connect(LAYOUT), service.hub.core.directory.placement, sequence("head", 1)
+    for name in "ab":
+        put(store, sequence(name, 3, after=head), ending="stop")
+    keys = KeyMaker(LAYOUT).prefix(sequence("b", 3, after=head)).anchor.keys
+    shared, *_, own = labels = [placement.history.labels[placement.index.blocks[key]] for key in keys]
+    assert (placement.history.reuse.now, labels, shared != own) == (2, [shared, *[own] * 3], True)
+    assert placement.history._endings._counts == {"stop": 2}

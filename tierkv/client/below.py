@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,13 @@ class _Spelled(Prefix):
 
     ids: NDArray[np.uint32]
     scope: dict[str, Any]
+    to_pin: bool = False
+
+
+def to_pin(prefix: Prefix) -> Prefix:
+    """The service may not decline it."""
+    assert isinstance(prefix, _Spelled)
+    return replace(prefix, to_pin=True)
 
 
 class SpellingKeys(KeyMaker):
@@ -88,7 +95,8 @@ class Service:
         sent = [(spot, block.data) for spot, block, _ in blocks if spot.chain < len(self._groups)]
         runs = [wire.as_ranges(s.number for s, _ in sent if s.chain == group) for group in range(len(self._groups))]
         data = [block for _, block in sent]
-        self._ask("/store", prefix, blocks[-1][0].end, (sum(map(len, data)), data.copy), blocks=runs)
+        insists = {"admission": "all"} if isinstance(prefix, _Spelled) and prefix.to_pin else {}
+        self._ask("/store", prefix, blocks[-1][0].end, (sum(map(len, data)), data.copy), blocks=runs, **insists)
 
     @contextlib.contextmanager
     def reading(self, prefix: Prefix, tokens: int) -> Iterator[Reader]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tierkv.client.below import Service, SpellingKeys
+from tierkv.client.below import Service, SpellingKeys, to_pin
 from tierkv.client.options import open_transport
 from tierkv.client.store import RemoteStore
 from tierkv.expiry import Expiry
@@ -38,7 +38,7 @@ class FrontStore(KVStore):
     ) -> Pin:
         """First sends what the service lacks of the prefix."""
         with self._call() as core:
-            core.push(self._prefix(core, tokens, tenant, adapter, media))
+            core.push(to_pin(self._prefix(core, tokens, tenant, adapter, media)))
             self.flush(core.timeout)
         return self._service.pin(tokens, expiry, tenant=tenant, adapter=adapter, media=media, tier=tier, pin_id=pin_id)
 

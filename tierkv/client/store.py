@@ -64,6 +64,8 @@ class RemoteStore(BlockClient):
         priority: Priority | str = Priority.NORMAL,
         start: int = 0,
         prompt_tokens: int | None = None,
+        ending: str | None = None,
+        admission: str | None = None,
         timeout: float | None = None,
         **scope: Any,
     ) -> int:
@@ -84,7 +86,8 @@ class RemoteStore(BlockClient):
             return staging.numpy().data[: block.nbytes]
 
         options = {"priority": parse_priority(priority), "prompt_tokens": prompt_tokens, "timeout": timeout}
-        return self._write_blocks(array, _scope(**scope), numbers, read, **options)
+        hints = {name: hint for name, hint in (("ending", ending), ("admission", admission)) if hint is not None}
+        return self._write_blocks(array, _scope(**scope), numbers, read, **options, **hints)
 
     def load(
         self, tokens: Tokens, *, out: Any = None, device: torch.device | str | None = None, **scope: Any

@@ -44,7 +44,7 @@ class Calls:
             if not options.get("only_asks"):
                 self._cache.admit(layout)
             self._store, self._named = KVStore(layout, _core=self._core), NamedStore(layout, self._core)
-            self._named.records = options.get("records", True)
+            self._named.records, self._named.admission = options.get("records", True), options.get("admission")
         if terms := options.get("terms"):
             self._session = Session(self._core, self._cache.feed, self._store._keys, terms, is_remote=True)
             self._session._on_tokens = self._count

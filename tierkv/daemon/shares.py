@@ -32,7 +32,7 @@ from tierkv.store.arguments import FLUSH_SECONDS
 _log = logging.getLogger("tierkv")
 _FIRST_SECONDS = 60  # That it waits for the engine which started it.
 _MUST_AGREE = ("encryption_keys", "remote", "max_idle")  # They are promises about where KV goes, and for how long.
-_SHOULD_AGREE = ("write", "threads", "timeout", "pin_fraction", "eviction", "admission", "codec", "has_disk")
+_SHOULD_AGREE = ("write", "threads", "timeout", "pin_fraction", "eviction", "codec", "has_disk")
 _MOST_UNSENT = 256 * KIB
 _MOST_PAGES = 2**22  # In the first share. A page has a 32-bit number, and other shares may follow.
 
@@ -222,7 +222,7 @@ def _siblings(settings: Settings) -> dict[Path, int | None]:
 
 
 def _open(caps: dict[Path, int | None], settings: Settings, layout: Layout) -> Core:
-    """Other layouts may follow, so its pages are small. Each engine's trace is opened as it joins."""
+    """Other layouts may follow, so its pages are small. Each engine brings its own trace and admission."""
     keys, sizes = KeyMaker(layout), [group.block_bytes for group in layout.groups]
     page = min(max(min(sizes) // 32, 64, settings.host // _MOST_PAGES), 64 * KIB)
     exact = sizes[0] & -sizes[0]  # The largest page that wastes none of such a block.
@@ -230,4 +230,4 @@ def _open(caps: dict[Path, int | None], settings: Settings, layout: Layout) -> C
     sizing = Sizing(1 << page.bit_length() - 1, max(sizes), 0)
     folders = _siblings(settings) | caps if settings.has_disk else None
     options: dict[str, Any] = {"shared_arena": True, "may_grow": True, "layout_id": keys.identity, "folders": folders}
-    return Core(replace(settings, trace=None), sizing, **options)
+    return Core(replace(settings, trace=None, admission="all"), sizing, **options)

@@ -54,7 +54,7 @@ class DaemonStore:
     """Made by `connect`. Safe to call from many threads. It has the methods of `NamedStore` too."""
 
     def __init__(
-        self, dial: Callable[[], Channel], layout: Layout, timeout: float, name: str = "", **options: bool
+        self, dial: Callable[[], Channel], layout: Layout, timeout: float, name: str = "", **options: Any
     ) -> None:
         """With `is_patient`, a lookup waits for blocks that an engine is copying. The rest go to the daemon."""
         self.layout, self._keys, self._is_patient = layout, KeyMaker(layout), options.pop("is_patient", False)

@@ -119,6 +119,13 @@ class History:
             oldest = next(iter(self._stretches))
             self._take(oldest, len(oldest.marks), reused=False)
 
+    def label(self, prefix: Prefix, blocks: Iterable[tuple[int, int]]) -> None:
+        """As `record`, for a call that is on record already."""
+        size, marks = prefix.anchor.group.block_tokens, self._marks
+        known = [(end * size, marks[key].label) for end, key in enumerate(prefix.anchor.keys, 1) if key in marks]
+        for end, block in blocks if known else ():
+            self.labels[block] = known[min(bisect_left(known, (end,)), len(known) - 1)][1]
+
     def _divide(self, visit: Visit, seen: Container[bytes], found: dict[_Stretch, int], goes_on: bool) -> list[_Part]:
         """Takes over what a request shares. Its last part is its own, unless it is all the head of other sequences."""
         keys, parts = visit.prefix.anchor.keys, list[_Part]()

@@ -21,6 +21,7 @@ class Offer:
     `output_tokens` and `stage` are hints for the adaptive order of eviction: the length of the answer, where that is
     known, and how far the request has come. Windows and states are retained at the `points`, as at a prompt's end.
     `ending` is any name for how the answer ended. `admission` and `retention` take the place of the store's settings.
+    One that `continues` a put tells the order of eviction nothing new.
     """
 
     prefix: Prefix
@@ -34,6 +35,7 @@ class Offer:
     ending: Hashable = None
     admission: str | None = None
     retention: "Retention | None" = None
+    continues: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,13 +82,17 @@ class Storing:
             for block in self._normal:
                 history.labels[block] = label
             return
+        blocks = zip(self._normal.values(), self._normal, strict=True)
+        if offer.continues:
+            history.label(offer.prefix, blocks)
+            return
         output = offer.output_tokens
         if output is None and offer.prompt_tokens is not None and offer.stage is Stage.PUT:
             # The connectors count a prompt without its last token, so one more than that is no answer yet.
             beyond = offer.prefix.tokens - offer.prompt_tokens
             output = beyond if beyond > 1 else None
         visit = Visit(offer.stage, offer.prefix, offer.prompt_tokens, output, offer.ending)
-        history.record(visit, zip(self._normal.values(), self._normal, strict=True))
+        history.record(visit, blocks)
 
     def _present(self, key: bytes) -> bool:
         return key in self._index.blocks and self._placement.present(self._index.blocks[key])

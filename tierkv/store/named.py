@@ -45,6 +45,7 @@ class NamedStore(Store):
     def __init__(self, layout: Layout, core: Core, tenant: str = "", is_owner: bool = False) -> None:
         super().__init__(core, is_owner)
         self.records = True  # Whether its calls go into the core's trace.
+        self.admission: str | None = None  # For its puts, in place of the core's setting.
         self.layout, self._tenant, self._identity = layout, tenant, KeyMaker(layout).identity
 
     @classmethod
@@ -103,7 +104,8 @@ class NamedStore(Store):
             prefix, source = self._batch(group, names), self._parts(group, names, pages)
             parent = b"" if after is None else self._page_keys(group, [after])[0]
             with Catalog(core).planted(prefix.anchor, self.layout.groups[group].block_tokens, parent, linked):
-                stored = Put(core, Offer(prefix, [range(len(names))])).run(source, Deadline(core.timeout))
+                offer = Offer(prefix, [range(len(names))], admission=self.admission)
+                stored = Put(core, offer).run(source, Deadline(core.timeout))
             core.push(prefix, 0, stored)
             if core.recorder and self.records and group == 0:
                 core.recorder.record_batch("put", [*filter(None, [parent]), *prefix.anchor.keys], self.layout.groups[0])

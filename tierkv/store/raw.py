@@ -4,6 +4,7 @@ Nothing is held between two chunks, so whoever is at the other end may stall or 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -75,16 +76,18 @@ class RawStore:
         reach = prefix.tokens if last else -(-slots[-1].end // prefix.step) * prefix.step
         numbers = [*blocks, *(range(reach // spine.group.block_tokens) for spine in prefix.chains[len(blocks) :])]
         settled = 0 if first else (slots[0].end - 1) // prefix.step * prefix.step
+        offer = replace(offer, continues=not first)
         with self._core.call(uses_device=True) as core:
             if settled and not last and self._has_gap(prefix, settled):
                 return 0
-            stored = Put(core, Offer(prefix, numbers, offer.low, offer.prompt_tokens, settled)).run(sources, deadline)
+            stored = Put(core, replace(offer, numbers=numbers, settled=settled)).run(sources, deadline)
             if last and not first:  # Makes the whole sequence the most recently used, and its head most of all.
                 stored = Put(core, offer).run(sources, deadline)
             if last:
                 core.push(prefix, 0, stored)
                 if core.recorder:
-                    core.recorder.record_put(prefix, offer.low, offer.prompt_tokens)
+                    ending = None if offer.ending is None else str(offer.ending)
+                    core.recorder.record_put(prefix, offer.low, offer.prompt_tokens, ending)
             return stored
 
     def _has_gap(self, prefix: Prefix, tokens: int) -> bool:
