@@ -171,7 +171,7 @@ def test_an_error_is_vllms_own(fleet, ours):
 
 def hit(client, **fields):
     messages = [{"role": "system", "content": handbook()[:600]}, *ASKED]
-    answer = client.chat.create(model=MODEL, messages=messages, max_tokens=1, extra_body=fields)
+    answer = client.chat.create(model=MODEL, messages=messages, max_tokens=1, temperature=0, extra_body=fields)
     return answer.usage.prompt_tokens_details.cached_tokens
 
 
@@ -204,7 +204,10 @@ def test_a_coding_agents_turns_hit_and_its_breakpoints_are_pins(fleet, ours):
     def turn(code, messages, **options):
         system = [text(f"x-anthropic-billing-header: cch={code};"), text(handbook()[:600], **HOUR)]
         with ours.messages.stream(
-            model=MODEL, system=system, messages=messages, **{"max_tokens": 1} | options
+            model=MODEL,
+            system=system,
+            messages=messages,
+            **{"max_tokens": 1, "extra_body": {"temperature": 0}} | options,
         ) as stream:
             usage = stream.get_final_message().usage
         return usage.cache_read_input_tokens, usage.cache_creation_input_tokens
@@ -222,14 +225,14 @@ def test_a_coding_agents_turns_hit_and_its_breakpoints_are_pins(fleet, ours):
 
     def length(**tools):
         late = [*ASKED, {"role": "system", "content": "Call a tool."}]
-        return ours.chat.create(model=MODEL, messages=late, max_tokens=1, **tools).usage.prompt_tokens
+        return ours.chat.create(model=MODEL, messages=late, max_tokens=1, temperature=0, **tools).usage.prompt_tokens
 
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     assert length(tools=TOOLS, tool_choice=allowed) == length(tools=TOOLS[1:]) < length(tools=TOOLS)
 
 
 def test_a_kept_response_is_its_tenants_alone(fleet, ours):
-    options = {"model": MODEL, "input": "Hi", "max_output_tokens": 2}
+    options = {"model": MODEL, "input": "Hi", "max_output_tokens": 2, "temperature": 0}
     first, other = ours.responses.create(**options), clients(fleet.url, TENANTS[-1])
     assert ours.responses.retrieve(first.id).output_text == first.output_text
     assert ours.responses.create(**options, previous_response_id=first.id).usage.input_tokens > first.usage.total_tokens

@@ -1,10 +1,24 @@
 """Tiny models of each family in vLLM 0.35, killed and started again. vllm_launcher.py says what is stood in for."""
 
+import contextlib
+
 import pytest
 import torch
 
-from tests.engines.tiny_models import HEAD_WIDTH, HIT, ITEM_BYTES, LAYERS, PROMPT, Deployment, make_model, random_prompt
+from tests.engines.tiny_models import (
+    HEAD_WIDTH,
+    HIT,
+    ITEM_BYTES,
+    LAYERS,
+    PAGE_TOKENS,
+    PROMPT,
+    Deployment,
+    make_model,
+    random_prompt,
+)
 from tests.engines.vllm_server import stats
+from tierkv.service.gateway.settings import GatewaySettings
+from tierkv.service.gateway.upstream.servers import Servers, salt_of
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -76,3 +90,12 @@ def test_replicas_hit_each_others_prefixes(tmp_path, launchers):
             assert server.answer(prompts[1 - replica], replica=replica) == own_hits[1 - replica]
             server.wait_for_metric("tierkv_disk_hit_tokens_total", HIT, f'engine="{replica}"')
         assert deployment.tier("disk")["hit_tokens"] == 2 * HIT
+
+        def hits():
+            return [server.answer(PROMPT, replica=n, cache_salt=salt_of("acme")).cached_tokens for n in (1, 0)]
+
+        assert hits()[0] == 0
+        assert hits() == [HIT, HIT]
+        with contextlib.closing(Servers(GatewaySettings(upstream=(server.url,)))) as gateway:
+            assert gateway.delete(["acme"]) == HIT // PAGE_TOKENS
+        assert hits()[0] == 0

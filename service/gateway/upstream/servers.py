@@ -116,7 +116,7 @@ class Servers:
 
     def _delete(self, tenant: str, replica: int) -> int:
         """Asks each data-parallel rank in turn, until vLLM says that it has no more."""
-        body: Json = {"prompt": [1], "max_tokens": 1, "cache_salt": salt_of(tenant, "")}
+        body: Json = {"prompt": [1], "max_tokens": 1, "temperature": 0, "cache_salt": salt_of(tenant, "")}
         body["kv_transfer_params"] = {"tierkv": {"delete": True}}
         counts = dict[int, int]()
         while True:
