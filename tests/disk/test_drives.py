@@ -1,8 +1,10 @@
 """Several drives: each takes its part, and one that fails, stalls or is missing costs only its blocks."""
 
+import errno
 import os
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -14,6 +16,8 @@ from tests.support.waiting import wait_for
 from tierkv import ConfigError, DiskError, FolderError
 from tierkv.disk import roster
 from tierkv.disk.database import Database
+from tierkv.disk.folder import Folder
+from tierkv.disk.shard import Shard
 from tierkv.disk.survey import survey
 from tierkv.sizes import MIB
 
@@ -83,7 +87,6 @@ def test_a_pin_outlives_a_drive_that_is_lost_while_the_store_runs(cpu, paths):
     pin = store.pin(A)
     for path in paths[:2]:
         os.unlink(shard_files(path)[0])
-        store.flush()  # It finds the loss.
         store.flush()
         assert (load(store, A).tokens, blocks_in(paths[:2])) == (24, [6, 6])
     store.unpin(pin.id)
@@ -105,6 +108,59 @@ def test_a_drive_that_was_away_brings_back_nothing_that_was_undone(cpu, paths, c
             assert sorted(pin.id for pin in store.pins()) == (["a", "b"] if change == "nothing" else ["b"])
             assert [load(store, tokens).tokens for tokens in (A, B)] == [24 * (change != "delete"), 24]
             assert store.stats().damaged_files == 0
+
+
+@pytest.mark.parametrize("fault", ["missing", "failing"])
+@pytest.mark.parametrize("change", ["pin", "delete"])
+def test_a_drive_that_is_bad_from_the_day_it_gets_a_partner_brings_back_nothing_deleted(
+    cpu, paths, monkeypatch, fault, change
+):
+    def refuse(real):
+        def call(folder, *arguments):
+            if folder.path == paths[0]:
+                raise OSError(errno.EIO, "Input/output error")
+            return real(folder, *arguments)
+
+        return call
+
+    with cpu.open(LAYOUT, paths[0]) as store:
+        put(store, A)
+        store.pin(A, pin_id="a")
+    with monkeypatch.context() as patch:
+        name = "_take_lock" if fault == "missing" else "_write_marker"
+        patch.setattr(Folder, name, refuse(getattr(Folder, name)))
+        Fault(patch, paths[0], stalls=False)
+        with cpu.open(LAYOUT, paths[:2]) as store:
+            put(store, B)
+            store.delete(A) if change == "delete" else store.unpin(store.pin(B).id)
+    for _ in range(2):
+        with cpu.open(LAYOUT, paths[:2]) as store:
+            assert (load(store, A).tokens, len(store.pins())) == ((0, 0) if change == "delete" else (24, 1))
+            assert load(store, B).tokens == 24
+
+
+def test_what_a_flush_confirms_on_a_drive_that_has_just_caught_up_outlives_a_kill(cpu, paths, tmp_path, monkeypatch):
+    store = cpu.open(LAYOUT, paths[:2])
+    fill(store, range(4))
+    fault = Fault(monkeypatch, paths[0], stalls=False)
+    for name in range(2):
+        store.delete(sequence(name, 4))
+    fault.end()
+    store.flush()
+    with store._core.lock:  # So that no round of writes begins.
+        ignored = shutil.ignore_patterns("*.new")
+        copies = [shutil.copytree(path, tmp_path / "killed" / path.name, ignore=ignored) for path in paths[:2]]
+    assert kept(cpu.open(LAYOUT, copies), range(4)) == [2, 3]
+
+
+def test_a_drive_that_is_added_under_the_same_total_takes_the_others_excess(cpu, paths):
+    with cpu.open(MEDIUM, paths[0], host=0, disk=8 * MIB, codec="none") as store:
+        fill(store, range(40))
+        pin = store.pin(sequence(0, 4))
+    with cpu.open(MEDIUM, paths[:2], host=0, disk=8 * MIB) as store:
+        assert (kept(store, range(40)), store.stats().damaged_blocks) == (list(range(40)), 0)
+        assert all(file_bytes(path) <= 4 * MIB for path in paths[:2])
+    assert [cpu.open(MEDIUM, path, host=0).pins() for path in paths[:2]] == [[pin], [pin]]
 
 
 def test_a_drive_that_cannot_be_opened_is_left_out_and_enlarges_no_share(cpu, paths, caplog):
@@ -183,6 +239,18 @@ def test_with_every_drive_failing_no_promise_is_made(cpu, paths, monkeypatch):
         fault.end()
     store.flush()
     assert sum(blocks_in(paths[:2])) == 6
+
+
+@pytest.mark.parametrize("promise", ["flush", "pin"])
+def test_a_promise_that_finds_its_blocks_file_gone_writes_them_again(cpu, paths, monkeypatch, promise):
+    store = cpu.open(LAYOUT, paths[0])
+    put(store, A)
+    store.flush()
+    os.unlink(shard_files(paths[0])[0])
+    add = Shard.add
+    monkeypatch.setattr(Shard, "add", lambda *given: time.sleep(0.1) or add(*given))
+    store.flush() if promise == "flush" else store.pin(A)
+    assert blocks_in(paths[:1]) == [6]
 
 
 def test_a_folder_that_is_deleted_while_open_is_made_again_with_its_lock_and_pins(cpu, paths):

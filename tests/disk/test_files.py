@@ -7,14 +7,15 @@ from pathlib import Path
 
 import lmdb.verify
 import pytest
+import torch
 
 from tests.disk.test_capacity import LARGE, MEDIUM, file_bytes, fill, kept
 from tests.support.damage import shard_files
 from tests.support.kv import LAYOUT, load, put, sequence
 from tests.support.waiting import wait_for
 from tests.torture.cuts import make_image, mounted
-from tierkv import DiskError
-from tierkv.disk import budget, shard
+from tierkv import DiskError, Layout
+from tierkv.disk import budget, shard, space
 from tierkv.disk.budget import Budget
 from tierkv.disk.survey import survey
 from tierkv.sizes import KIB, MIB
@@ -25,6 +26,14 @@ from tierkv.sizes import KIB, MIB
 def test_from_100_gb_up_no_file_has_more_than_a_hundredth_of_the_cap(folders, record):
     for cap in (100 * 10**9, 129 * 10**9, 10**12, 8 * 10**12, 10**15):
         assert Budget.of(cap // folders, record).shard_bytes <= cap / 100
+
+
+@pytest.mark.parametrize(
+    ("cap", "released_room"),
+    [(2**26, 59_639_169), (20 * 2**30, 19_131_933_808), (10**11, 89_097_854_512), (8 * 10**12, 7_199_031_486_864)],
+)
+def test_a_cap_has_room_for_all_that_the_first_release_kept_under_it(cap, released_room):
+    assert Budget.of(cap, MIB).record_bytes >= released_room
 
 
 def _open_files(folder):
@@ -63,6 +72,39 @@ def test_a_file_that_would_be_too_large_a_loss_is_split_behind_the_opening(cpu, 
     assert (len(files()) > 4, max(path.stat().st_size for path in files()) < 600_000) == (True, True)
     store = cpu.open(MEDIUM, tmp_path, encryption_keys=keys)
     assert (len(kept(store, range(20))), store.pins(), store.stats().damaged_files) == (20, [pin], 0)
+
+
+@pytest.mark.slow
+def test_a_full_folder_of_large_files_opens_whole_and_splits_them_as_new_blocks_come(cpu, tmp_path, monkeypatch):
+    cap, layout, names = (
+        128 * MIB,
+        Layout("wide", layers=4, kv_heads=2, head_dim=1024, block_tokens=4),
+        iter(range(300)),
+    )
+    kv = torch.zeros(4, 2, 128, 2, 1024, dtype=torch.bfloat16)
+
+    def write(store):
+        store.put([next(names)] * 128, kv)
+        store.flush()
+        return store.stats().tiers["disk"]
+
+    monkeypatch.setattr(budget, "_LARGE_FILE", 4 * MIB)
+    monkeypatch.setattr(space, "_RETRY_SECONDS", 0.05)  # A move may find no room at its first try.
+    monkeypatch.setattr(budget, "SMALL_LOSS", cap // 11)
+    with cpu.open(layout, tmp_path, host=0, disk=cap, codec="none") as store:
+        fill(store, ["pinned"])
+        pin = store.pin(sequence("pinned", 4))
+        while not (full := write(store)).evicted_blocks:
+            pass
+    old = shard_files(tmp_path)
+    monkeypatch.setattr(budget, "SMALL_LOSS", cap // 19)
+    with cpu.open(layout, tmp_path, host=0, codec="none") as store:
+        store.flush()
+        assert (store.stats().tiers["disk"].blocks, shard_files(tmp_path)) == (full.blocks, old)
+        while (blocks := write(store).blocks) < full.blocks or any(path.exists() for path in old):
+            assert (blocks > 0.85 * full.blocks, store.stats().file_bytes <= cap) == (True, True)
+        assert (kept(store, ["pinned"]), store.pins(), store.stats().damaged_blocks) == (["pinned"], [pin], 0)
+    assert max(path.stat().st_size for path in shard_files(tmp_path)) < cap // 14
 
 
 @pytest.mark.parametrize("keys", [None, "ab" * 32])

@@ -1,6 +1,7 @@
 """What a folder has lost is counted and logged, whatever became of it."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -8,10 +9,11 @@ import os
 import lmdb
 import pytest
 
+from tests.disk.test_capacity import MEDIUM, fill, kept
 from tests.support.damage import rewrite, shard_files
 from tests.support.kv import LAYOUT, load, put, sequence
-from tierkv import DiskError
-from tierkv.disk import database
+from tierkv import DiskError, FolderError
+from tierkv.disk import budget, database
 from tierkv.disk.database import PAGE_BYTES
 from tierkv.disk.record import DamageError
 from tierkv.disk.sealing import CHECKSUM_BYTES, Seals
@@ -68,6 +70,27 @@ def test_a_lost_file_that_cannot_be_removed_at_once_does_not_bring_deleted_block
                     store.delete(A)
         store.delete(A)
     assert load(cpu.open(LAYOUT, folder), A).tokens == 0
+
+
+@pytest.mark.parametrize("bad", ["blocks-0002.mdb", "pins.mdb", "*"])
+def test_a_bad_sector_costs_its_file_but_a_drive_that_reads_nothing_is_left_alone(cpu, tmp_path, monkeypatch, bad):
+    def check(path):
+        if path.match(bad):
+            raise OSError(errno.EIO, "Input/output error")
+        return check_structure(path)
+
+    monkeypatch.setattr(budget, "SMALL_LOSS", 500_000)
+    with cpu.open(MEDIUM, tmp_path, disk="16MiB") as store:
+        fill(store, range(8))
+        store.pin(sequence(0, 4))
+    with monkeypatch.context() as patch:
+        patch.setattr(database, "check_structure", check)
+        with pytest.raises(FolderError, match="blocks-0001") if bad == "*" else contextlib.nullcontext():
+            assert cpu.open(MEDIUM, tmp_path).stats().damaged_files == 1
+            cpu.stores[-1].close()
+    store = cpu.open(MEDIUM, tmp_path)
+    lost = 8 - len(kept(store, range(8)))
+    assert (len(store.pins()), lost in (range(1, 4) if "blocks" in bad else [0])) == (bad != "pins.mdb", True)
 
 
 def test_a_garbled_list_of_files_is_counted_since_it_may_hide_a_loss(cpu, folder):

@@ -168,12 +168,16 @@ class DiskTier:
                 directory.backlog.trash.append((address, size))
 
     def _fit_files(self, drive: Drive) -> None:
-        """A folder whose cap was lowered is brought under it at once. All other moving is left to the writer."""
+        """A folder whose cap was lowered is brought under it at once. All other moving is left to the writer.
+
+        What is beyond a drive's share, as when another has been added, goes to the drive with most room.
+        """
         try:
             for shelf in drive.shelves:
                 while shelf.space.is_above_cap:
                     drive.writer.empty_trash()
-                    if not drive.writer.copier.empty_retired(shelf, drive.writer.batch_bytes):
+                    to = max(self.drives.all, key=lambda d: d.room - d.held) if drive.held > drive.room else drive
+                    if not drive.writer.copier.empty_retired(shelf, drive.writer.batch_bytes, to):
                         break
                 shelf.record()
             drive.writer.save_roster()

@@ -1,6 +1,5 @@
 """Records that go from file to file: out of those that a folder is giving up, and to a second drive for pins."""
 
-import errno
 import logging
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import lmdb
 
 from tierkv.core.disk_drives import Drive, Drives
-from tierkv.disk.database import CORRUPTION, PAGE_BYTES
+from tierkv.disk.database import CORRUPTION, PAGE_BYTES, unreadable_is_damage
 from tierkv.disk.record import Entry
 from tierkv.disk.shard import footprint, read_record
 from tierkv.disk.shelf import NoSpaceError, Record, Shelf, file_of
@@ -40,12 +39,9 @@ def partners(drives: Drives, home: Drive) -> list[Drive]:
 def _read(shelf: Shelf, place: _Place, _: object = None) -> Bytes | None:
     """None for a record that is damaged. Its checksum goes with it, and is looked at when the block is read."""
     try:
-        return read_record(shelf.locate([place.address]), place.size, Scratch()).copy()
+        with unreadable_is_damage():
+            return read_record(shelf.locate([place.address]), place.size, Scratch()).copy()
     except CORRUPTION:
-        return None
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
         return None
 
 
@@ -98,17 +94,16 @@ class Copier:
         records, seals, kind = {}, self._drive.shelves[0].seals, self._placement.index.kind
         with self._core.lock:
             for block in filter(self._is_current, read):
-                if (record := read[block]) is None or footprint(record.size, kind[block], seals) != self._disk.size[
-                    block
-                ]:
+                record = read[block]
+                if record is None or footprint(record.size, kind[block], seals) != self._disk.size[block]:
                     self._placement.lose(self._disk, block)
                     self._core.counters.damaged_blocks += 1
                 else:
                     records[block] = entry_of(self._core, block, record.size), record
         return records
 
-    def empty_retired(self, shelf: Shelf, batch_bytes: int) -> bool:
-        """Moves a batch out of a folder's retired files. Says whether it did."""
+    def empty_retired(self, shelf: Shelf, batch_bytes: int, to: Drive) -> bool:
+        """Moves a batch out of a folder's retired files, and says if it did. No other thread may be writing `to`."""
         shelf.plan()
         if not shelf.space.retired:
             return False
@@ -126,7 +121,7 @@ class Copier:
             )
             taken = self._lease((block for block in there if not disk.leases[block]), batch_bytes)
         try:
-            self._move(shelf, taken, self._labelled({block: _read(shelf, place) for block, place in taken.items()}))
+            self._move(shelf, to, self._labelled({block: _read(shelf, place) for block, place in taken.items()}))
         except (OSError, lmdb.Error) as error:
             shelf.space.keep_files(error)
         finally:
@@ -139,17 +134,19 @@ class Copier:
         for block in [b for b, address in self._backlog.copies.items() if file_of(address) in shelf.space.retired]:
             self._backlog.drop_copy(block)
 
-    def _move(self, shelf: Shelf, taken: dict[int, _Place], records: dict[int, Record]) -> None:
+    def _move(self, shelf: Shelf, to: Drive, records: dict[int, Record]) -> None:
         try:
-            addresses = self._drive.writer.add(list(records.values()), tries=2)
+            addresses = to.writer.add(list(records.values()), tries=2)
         except NoSpaceError:
             return self._leave_behind(shelf, records)
         with self._core.lock:
-            for block, address in zip(records, addresses, strict=True):
+            for (block, (entry, record)), address in zip(records.items(), addresses, strict=True):
                 # A reader that has begun meanwhile keeps the old record. The block is moved on the next pass.
                 if self._is_current(block) and self._disk.leases[block] == 1:
-                    self._disk.place[block], address = address, taken[block].address
-                self._backlog.trash.append((address, taken[block].size))
+                    self._disk.place[block], address = address, self._disk.place[block]
+                    if (copy := self._backlog.copies.get(block)) and self._drives.drive_of(copy) is to:
+                        self._backlog.drop_copy(block)
+                self._backlog.trash.append((address, footprint(record.size, entry.kind, shelf.seals)))
 
     def _leave_behind(self, shelf: Shelf, blocks: Iterable[int]) -> None:
         """Blocks that find no room are given up only for the sake of the cap, and never if they are pinned."""

@@ -124,12 +124,13 @@ class Opening:
             outcomes = list((pool.map if self.shelves[1:] else map)(self._scan, self.shelves))
         for shelf, outcome in zip(self.shelves, outcomes, strict=True):
             if isinstance(outcome, Exception):
-                self.roster.leave_out(shelf.folder)
                 self._miss(shelf.folder.path, outcome)
             else:
                 parts += outcome[0]
                 pins.append(outcome[1])
                 self.damaged_files += outcome[2]
+        for path in self.missing:
+            self.roster.leave_out(path)
         return _found(parts), pins
 
     def _scan(self, shelf: Shelf) -> tuple[list[_Part], dict[str, PinRecord], int] | Exception:

@@ -1,7 +1,7 @@
 """The waits behind `flush`, `pin` and `delete`. A promise is kept without a drive that fails, if another works."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tierkv.clock import Deadline
@@ -26,14 +26,15 @@ class Promises:
         self._reported = 0
 
     def flush(self, deadline: Deadline) -> None:
-        error = self._write([block for block in self._backlog.want_all() if block not in self._core.lent], deadline)
+        for _ in self._while_files_are_lost():
+            error = self._write([block for block in self._backlog.want_all() if block not in self._core.lent], deadline)
+            if not error:
+                self._copy(self._backlog.to_copy, deadline)
+            self._settle(deadline, thorough=True, error=error)
         if left_out := sum(drive.writer.left_out for drive in self._drives.all):
             _log.warning("%d blocks were not written, since the disk tier has no room for their sequences.", left_out)
             for drive in self._drives.all:
                 drive.writer.left_out = 0
-        if not error:
-            self._copy(self._backlog.to_copy, deadline)
-        self._settle(deadline, thorough=True, error=error)
         count = sum(drive.writer.unwritten for drive in self._drives.all) - self._reported
         if count:
             self._reported += count
@@ -43,6 +44,17 @@ class Promises:
             )
 
     def keep_pin(self, pin: PinEntry, deadline: Deadline) -> None:
+        for _ in self._while_files_are_lost():
+            self._settle(deadline, error=self._write_twice(pin, deadline))
+
+    def _while_files_are_lost(self) -> Iterator[None]:
+        """The last round of a promise may find that a file has gone. What memory has of it must be written again."""
+        losses = -1
+        while losses < self._core.counters.damaged_files:
+            losses = self._core.counters.damaged_files
+            yield
+
+    def _write_twice(self, pin: PinEntry, deadline: Deadline) -> BaseException | None:
         """A record that its drive does not give up for copying is written again, if the block is in memory."""
         pins, placement, disk = self._directory.pins, self._directory.placement, self._directory.tiers.last
         for tries_left in reversed(range(_PIN_TRIES)):
@@ -61,7 +73,7 @@ class Promises:
                     placement.settle(block)
             if not (alone or pins.absent(pin, disk)):
                 break
-        self._settle(deadline, error=error)
+        return error
 
     def keep_changes(self, deadline: Deadline, pins_only: bool) -> None:
         """A deleted block's record reaches the trash only when the read or write that leases it has ended."""
@@ -126,7 +138,10 @@ class Promises:
         thorough: bool = False,
         error: BaseException | None = None,
     ) -> None:
-        """Waits until each drive has every change so far, or until the others have noted what it `missed`."""
+        """Waits until each drive has every change so far, or until the others have noted what it `missed`.
+
+        A promise of blocks also waits until all know that a drive has caught up, or an opening would empty that one.
+        """
         drives, behind = self._drives, set(behind)
 
         def have_answered() -> bool:
@@ -143,6 +158,8 @@ class Promises:
             self._wait(have_answered, deadline, tickets)
             if error := error or (None if kept else next(iter(tickets)).writer.promise_error):
                 raise DiskError(f"The disk under {self._paths(tickets)} takes no writes: {error}")
-            if not missed or len(kept) == len(tickets):
+            folders = (shelf.folder for drive in kept for shelf in drive.shelves)
+            if missed and len(kept) < len(tickets):
+                behind |= tickets.keys() - kept
+            elif missed or all(drives.roster.entry(folder) == folder.roster for folder in folders):
                 return
-            behind |= tickets.keys() - kept

@@ -283,7 +283,7 @@ class WriteBehind:
 
     def copy_records(self) -> bool:
         """Says whether there may be more."""
-        moved = any(self.copier.empty_retired(shelf, self.batch_bytes) for shelf in self._drive.shelves)
+        moved = any(self.copier.empty_retired(shelf, self.batch_bytes, self._drive) for shelf in self._drive.shelves)
         return (bool(self._backlog.to_copy) and self.copier.copy_pinned(self.batch_bytes)) or moved
 
     def _collect_trash(self) -> None:

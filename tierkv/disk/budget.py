@@ -9,6 +9,7 @@ from tierkv.sizes import GIB, KIB, MIB
 _MARKER_BYTES = 24 * KIB
 _LEAST_PIN_BYTES = 32 * PAGE_BYTES
 _SHARD_RESERVE = 32 * PAGE_BYTES  # Tree roots, and the copies that each transaction makes of them.
+_LARGE_FILE = 128 * MIB  # Its slack has room for those many times over.
 _FILL = 0.9  # LMDB needs the rest to find runs of free pages.
 _MAX_SHARDS = 128
 SMALL_LOSS = 10**9  # Damage to a file's tree loses that file. None need be smaller than this, or 1% of the cap.
@@ -16,7 +17,7 @@ SMALL_LOSS = 10**9  # Damage to a file's tree loses that file. None need be smal
 
 def fill_of(file_bytes: int) -> int:
     """The bytes of records that a file of this size is meant for."""
-    return int((file_bytes - _SHARD_RESERVE) * _FILL)
+    return int((file_bytes - (_SHARD_RESERVE if file_bytes < _LARGE_FILE else 0)) * _FILL)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,15 @@ class Budget:
     def record_bytes(self) -> int:
         return self.shards * self.shard_fill
 
+    def next_to_split(self, lengths: Mapping[int, int]) -> int:
+        """The smallest of the files that would be too large a loss, or 0."""
+        most = max(SMALL_LOSS, self.shard_bytes * _MAX_SHARDS // 100)
+        return min((number for number in lengths if lengths[number] > most), key=lengths.__getitem__, default=0)
+
+    def room_beside(self, length: int) -> int:
+        """For records, while a file of this length is being emptied."""
+        return int(_FILL * (self.file_bytes - length))
+
 
 def least_cap(largest_record: int) -> int:
     cap = int(largest_record / _FILL)
@@ -67,9 +77,9 @@ def share_out(budget: Budget, lengths: Mapping[int, int], used: int) -> tuple[di
         if max(lengths[number], budget.shard_bytes // 2) <= left:
             limits[number] = min(left, max(lengths[number], budget.shard_bytes))
             left -= limits[number]
-    too_large = [n for n in limits if lengths[n] > max(SMALL_LOSS, budget.shard_bytes * _MAX_SHARDS // 100)]
-    if too_large and len(limits) == len(lengths) and used <= _FILL * (budget.file_bytes - lengths[too_large[-1]]):
-        del limits[too_large[-1]]
+    large = budget.next_to_split(lengths)
+    if large and len(limits) == len(lengths) and used <= budget.room_beside(lengths[large]):
+        del limits[large]
     elif limits and (rest := left % budget.shard_bytes) < budget.shard_bytes // 4:  # Too little for a file of its own.
         limits[next(reversed(limits))] += rest
         left -= rest

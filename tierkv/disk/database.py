@@ -75,6 +75,17 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
 
 
+@contextlib.contextmanager
+def unreadable_is_damage() -> Iterator[None]:
+    """Else one bad sector would stop every opening or removal, and so every write, for good."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        raise DamageError(str(error)) from None
+
+
 def remove(path: Path) -> None:
     for name in (path, Path(f"{path}-lock")):
         name.unlink(missing_ok=True)
@@ -99,7 +110,8 @@ def punch_hole(descriptor: int, start: int, nbytes: int) -> None:
 
 def is_blank(path: Path) -> bool:
     """Whether a file is missing, or has at most its headers, as when a kill or a full disk cut its making short."""
-    return not path.exists() or path.stat().st_size <= 2 * page_bytes_of(path)
+    length = path.stat().st_size if path.exists() else 0
+    return not length or (length <= 2 * PAGE_SIZES[-1] and length <= 2 * page_bytes_of(path))
 
 
 class KeptOpen:

@@ -116,9 +116,10 @@ class PinFile:
         if database.is_blank(self._path):
             return {}
         try:
-            self._database = Database(self._path, self.max_bytes)
-            self._database.found.clear()
-            found = read_pins(self._database, self._seals)
+            with database.unreadable_is_damage():
+                self._database = Database(self._path, self.max_bytes)
+                self._database.found.clear()
+                found = read_pins(self._database, self._seals)
         except database.CORRUPTION as error:
             self._lose(error)
             return {}

@@ -42,7 +42,7 @@ class Roster:
     """Each folder's marker has its own id and a copy of the rest."""
 
     def __init__(self) -> None:
-        self._missed: dict[str, int] = {}  # Of each folder that has been part of the tier.
+        self._missed: dict[str, int] = {}  # Of each folder that has been part of the tier, by its id or its path.
         self._mounts: dict[str, str] = {}
         self._ids: dict[Folder, str] = {}
         self._owed: dict[Folder, int] = {}
@@ -56,8 +56,15 @@ class Roster:
             for name, missed in table.items():
                 news._missed[name] = max(missed, news._missed.get(name, 0))
         ids = {folder: str(folder.roster.get("id", "")) for folder in folders}
+        notes = {ids[folder]: table for folder, table in tables.items()} | dict.fromkeys(
+            self._ids.values(), self._missed
+        )
         for folder, name in ids.items():
             missed = max(news._missed.get(name, 0), self._missed.get(name, 0))
+            # Those that it has never met know it only by its path. They cannot have released its pins.
+            strangers = (table for other, table in notes.items() if other not in tables[folder])
+            if any(table.get(str(folder.path)) == Missed.DELETIONS for table in strangers):
+                missed = Missed.DELETIONS
             # If two went on apart, neither has all the pins.
             has_own_pins = any(tables[folder].get(other) for other in ids.values() if other != name)
             news._owed[folder] = Missed.NOTHING if missed == Missed.PINS and has_own_pins else missed
@@ -70,13 +77,15 @@ class Roster:
 
     def catch_up(self, folder: Folder) -> None:
         """Rids an admitted folder of what was undone while it was away. It must come before the folder is read."""
-        if self._owed[folder] >= Missed.DELETIONS:
+        if self._owed[folder] >= Missed.DELETIONS and folder.shard_numbers():
             _log.warning("%s was away while blocks were deleted. It is emptied, or they would return.", folder.path)
         if self._owed[folder] > Missed.NOTHING:
             folder.empty(pins_only=self._owed[folder] == Missed.PINS)
 
-    def leave_out(self, folder: Folder) -> None:
-        del self._ids[folder]
+    def leave_out(self, path: Path) -> None:
+        """A listed folder could not be opened."""
+        self._ids = {folder: name for folder, name in self._ids.items() if folder.path != path}
+        self._missed.setdefault(str(path), Missed.NOTHING)
 
     def join(self, news: "Roster") -> None:
         for name, missed in news._missed.items():
@@ -86,6 +95,8 @@ class Roster:
                 self._missed[name] = max(missed, self._missed.get(name, 0))
         self._ids |= news._ids
         self._mounts |= news._mounts
+        for folder in news._ids:
+            self._missed.pop(str(folder.path), None)
         for name in self.absent()[:-_MOST_REMEMBERED]:
             del self._missed[name]
 
@@ -94,12 +105,15 @@ class Roster:
         return [name for name in self._missed if name not in present]
 
     def mark(self, missed: Missed, folders: Iterable[Folder]) -> None:
-        """These folders have missed something, and so have all that are absent."""
-        for name in (*self.absent(), *map(self._ids.__getitem__, folders)):
-            self._missed[name] = max(missed, self._missed[name])
+        """These folders have missed something, and so have all that are absent. One may not have saved its id."""
+        names = (name for folder in folders for name in (self._ids[folder], str(folder.path)))
+        for name in (*self.absent(), *names):
+            self._missed[name] = max(missed, self._missed.get(name, 0))
 
     def clear(self, folders: Iterable[Folder]) -> None:
-        self._missed |= dict.fromkeys(map(self._ids.__getitem__, folders), Missed.NOTHING)
+        for folder in folders:
+            self._missed[self._ids[folder]] = Missed.NOTHING
+            self._missed.pop(str(folder.path), None)
 
     def renew(self, folder: Folder) -> None:
         """A folder was made again. The old one may only have been moved away, so it counts as absent."""

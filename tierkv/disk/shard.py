@@ -5,7 +5,6 @@ removal of an old record can never hit a newer one of the same block. A record t
 """
 
 import contextlib
-import errno
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
@@ -18,7 +17,7 @@ import lmdb
 import numpy as np
 
 from tierkv.disk import pieces
-from tierkv.disk.database import PAGE_BYTES, Database, Room, punch_hole
+from tierkv.disk.database import PAGE_BYTES, Database, Room, punch_hole, unreadable_is_damage
 from tierkv.disk.listing import NAME_BYTES, Listing, list_entries
 from tierkv.disk.lmdb_pages import HEADER, PADDING
 from tierkv.disk.overwriting import Piece, overwrite
@@ -53,17 +52,6 @@ def _name(serial: int) -> bytes:
 
 def _cut(record: Bytes) -> list[Bytes]:
     return [record[start : start + PIECE_BYTES] for start in range(0, record.size, PIECE_BYTES)]
-
-
-@contextlib.contextmanager
-def _unreadable_is_damage() -> Iterator[None]:
-    """Else one bad sector would stop every removal, and so every write, for good."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        raise DamageError(str(error)) from None
 
 
 class Located(NamedTuple):
@@ -150,13 +138,13 @@ class Shard:
         return read_record(self.locate([serial]), most_bytes, scratch)
 
     def _sound(self, serials: Sequence[int]) -> Located:
-        with _unreadable_is_damage():
+        with unreadable_is_damage():
             (where := self.locate(serials)).sound_pieces()
         return where
 
     def _check_headers(self, where: Located, found: Numbers) -> None:
         """Of pieces that LMDB is about to free."""
-        with _unreadable_is_damage():
+        with unreadable_is_damage():
             outcome = pieces.check_headers(where.file, self._page_bytes, found, np.empty(HEADER + PADDING, np.uint8))
             require_sound(outcome, "the header of a piece")
 

@@ -114,6 +114,13 @@ class Shelf:
             except database.CORRUPTION as error:
                 self._lose(number, path, error)
                 continue
+            except OSError as error:
+                # A bad sector costs its file. If most files fail it is the drive, and that may recover.
+                failed = sum(isinstance(other.exception(), OSError) for other in checks.values())
+                if error.errno != errno.EIO or 2 * failed > len(checks):
+                    raise OSError(error.errno, error.strerror, path.name) from None
+                self._lose(number, path, error)
+                continue
             if damaged:
                 _log.warning("%s has %d damaged entries. Their blocks are dropped.", path, len(damaged))
                 self.damaged_entries += len(damaged)
@@ -186,6 +193,7 @@ class Shelf:
         except BaseException:
             self.throw_away([(address, size) for address, size in zip(addresses, sizes, strict=True) if address])
             raise
+        self.space.note_added(sum(sizes))
         return addresses
 
     def _replace(self, number: int, new: dict[int, Record], size: int, free: int, helpers: Workers) -> bool:

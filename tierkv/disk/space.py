@@ -15,6 +15,7 @@ _log = logging.getLogger("tierkv")
 _RETRY_SECONDS = 60
 _LEEWAY = 4096 * PAGE_BYTES  # For removals. They use the file's own free pages first.
 _MOST_LEFT_FREE = 64 * MIB  # Of a file system, for pins, removals and other programs. A small one is left 1%.
+_MOST_SET_ASIDE = 8  # An eighth of the room.
 
 
 class Space:
@@ -26,6 +27,8 @@ class Space:
         self.retired: frozenset[int] = frozenset()  # Files that are being emptied.
         self._unshared = 0  # Bytes of the cap that no file has been given.
         self._planned: Budget | None = None
+        self._to_split = 0  # The length of the next file that is too large a loss.
+        self._set_aside = 0  # The room that has been freed so far for splitting it.
         self._quota_until = 0.0
         self._cramped_room: int | None = None
         self.set_cap(cap, budget)
@@ -36,7 +39,8 @@ class Space:
     @property
     def room(self) -> int:
         """The bytes of records that the folder is meant to hold."""
-        return min(self._cramped_room or self.budget.record_bytes, self.budget.record_bytes)
+        room = self.budget.record_bytes
+        return min(self._cramped_room or room, room - min(self._set_aside, room // _MOST_SET_ASIDE))
 
     @property
     def is_cramped(self) -> bool:
@@ -55,12 +59,20 @@ class Space:
         """Shares the cap out anew if that or the files have changed."""
         if self._keep_until and time.monotonic() > self._keep_until:
             self._keep_until, self._planned = 0, None
-        if self._planned is not (budget := self.budget):
+        budget, is_waiting = self.budget, self._to_split and not (self.retired or self._keep_until)
+        if self._planned is not budget or (is_waiting and used <= budget.room_beside(self._to_split)):
             lengths = {number: shard.database.length for number, shard in self._shards.items()}
             self.limits, self._unshared = share_out(budget, lengths, used)
             if self._keep_until:
                 self.limits = lengths | self.limits
             self._planned, self.retired = budget, frozenset(lengths.keys() - self.limits.keys())
+            self._to_split = lengths.get(budget.next_to_split(lengths), 0)
+            self._set_aside = self._set_aside if self._to_split else 0
+
+    def note_added(self, nbytes: int) -> None:
+        """A full folder has no room to split a file. Until it has, each new record evicts twice its size."""
+        if not self.retired and 0 < self._to_split <= self.budget.record_bytes // _MOST_SET_ASIDE:
+            self._set_aside += nbytes
 
     def keep_files(self, why: object) -> None:
         """The retired files cannot be emptied now. They stay in use for a while."""
