@@ -9,13 +9,26 @@ from tests.torture.children import Child, in_child
 from tests.torture.faults import Disk, disk_is
 from tests.torture.folders import SORTS, TOKENS, load
 from tests.torture.kills import NAMES, Promises, Victim
+from tierkv import DiskError, PinError
 
 FAULTS = ("away", *list(Disk)[1:])
 
 
+class _Unread(Victim):
+    """For a drive that gives no reads. What only that one holds is lost, and cannot be pinned."""
+
+    def new_pin(self, name, expiry):
+        try:
+            return super().new_pin(name, expiry)
+        except (PinError, DiskError):
+            if load(self.store, name) == TOKENS:
+                raise
+
+
 def _live(send, sort, paths, bad, fault, promises, choose):
-    """No call may raise: the other drives keep every promise."""
-    victim = Victim(sort.open(paths, timeout=4 if fault is Disk.STALLED else 60), promises, send, choose, False)
+    """No other call may raise: the other drives keep every promise."""
+    kind = _Unread if fault in (Disk.FAILING, Disk.STALLED) else Victim
+    victim = kind(sort.open(paths, timeout=4 if fault is Disk.STALLED else 60), promises, send, choose, False)
     for _ in range(0 if fault == "away" else choose.randrange(12)):
         victim.act()
     with contextlib.nullcontext() if fault == "away" else disk_is(fault, bad):

@@ -84,8 +84,11 @@ class Victim:
         self.promises.unpinned.discard(name)
         self.promises.pinned.get(name, []).append(expiry)
         self.tell()
-        self.store.extend_pin(str(name), expiry) if name in held else pin(self.store, name, expiry)
-        self.promises.pinned[name] = [expiry]
+        if self.store.extend_pin(str(name), expiry) if name in held else self.new_pin(name, expiry):
+            self.promises.pinned[name] = [expiry]
+
+    def new_pin(self, name, expiry):
+        return pin(self.store, name, expiry)
 
 
 def live(send, sort, paths, settings, tight, promises, choose, fuse=0, file_sizes=None):

@@ -66,7 +66,7 @@ class Promises:
             self._copy(pins.blocks(pin), deadline)
             alone = [b for b in pins.blocks(pin) if self._lacks_copy(b)] if pins.stands(pin) else []
             if alone and not tries_left:
-                raise DiskError("The pin's blocks could not be copied to a second drive, which may have no room.")
+                raise DiskError("The pin's blocks could not be copied to a second drive. One has stalled or is full.")
             for block in alone:
                 if placement.index.where[block] != disk.bit and not self._can_copy(block):
                     placement.lose(disk, block)
