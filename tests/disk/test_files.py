@@ -16,7 +16,7 @@ from tests.support.waiting import wait_for
 from tests.torture.cuts import make_image, mounted
 from tierkv import DiskError, Layout
 from tierkv.disk import budget, shard, space
-from tierkv.disk.budget import Budget
+from tierkv.disk.budget import Budget, share_out
 from tierkv.disk.survey import survey
 from tierkv.sizes import KIB, MIB
 
@@ -34,6 +34,13 @@ def test_from_100_gb_up_no_file_has_more_than_a_hundredth_of_the_cap(folders, re
 )
 def test_a_cap_has_room_for_all_that_the_first_release_kept_under_it(cap, released_room):
     assert Budget.of(cap, MIB).record_bytes >= released_room
+
+
+def test_a_file_that_is_made_for_the_rest_of_the_cap_is_not_given_up_again():
+    two_files = Budget(0, 2, 100 * MIB)
+    for length in range(101 * MIB, 200 * MIB, MIB):
+        if left := share_out(two_files, {1: length}, 0)[1]:
+            assert share_out(two_files, {1: length, 2: MIB}, 0) == ({1: length, 2: left}, 0)
 
 
 def _open_files(folder):

@@ -73,14 +73,15 @@ def share_out(budget: Budget, lengths: Mapping[int, int], used: int) -> tuple[di
     a loss, if the `used` bytes of all the records fit beside it.
     """
     limits, left = dict[int, int](), budget.file_bytes
+    least = budget.shard_bytes // 4  # To make a file and to keep it alike, or its records would move for ever.
     for number in sorted(lengths, key=lambda number: -lengths[number]):
-        if max(lengths[number], budget.shard_bytes // 2) <= left:
+        if max(lengths[number], least) <= left:
             limits[number] = min(left, max(lengths[number], budget.shard_bytes))
             left -= limits[number]
     large = budget.next_to_split(lengths)
     if large and len(limits) == len(lengths) and used <= budget.room_beside(lengths[large]):
         del limits[large]
-    elif limits and (rest := left % budget.shard_bytes) < budget.shard_bytes // 4:  # Too little for a file of its own.
+    elif limits and (rest := left % budget.shard_bytes) < least:
         limits[next(reversed(limits))] += rest
         left -= rest
     return limits, left
