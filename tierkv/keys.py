@@ -25,6 +25,7 @@ Tokens: TypeAlias = "Sequence[int] | NDArray[Any] | torch.Tensor"
 Media: TypeAlias = Mapping[int, bytes | str]
 
 KEY_BYTES = 16
+VACANT = b"\xff" * KEY_BYTES  # The parent of a record that stands for no block, and that an opening is to remove.
 MAX_TOKENS = 2**24
 SALT_JOINT = ":tierkv:"
 ONE_TOKEN = Latent(layers=1, width=1, block_tokens=1)  # The group of blocks that come with their own keys.

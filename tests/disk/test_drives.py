@@ -1,5 +1,6 @@
 """Several drives: each takes its part, and one that fails, stalls or is missing costs only its blocks."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -265,3 +266,51 @@ def test_a_folder_that_is_deleted_while_open_is_made_again_with_its_lock_and_pin
     store = cpu.open(LAYOUT, paths[0])
     assert (store.pins(), load(store, A).tokens, load(store, B).tokens) == ([pin], 24, 24)
     assert store.stats().drives[0].cap_bytes == 8 * MIB
+
+
+@pytest.fixture
+def spread(cpu, paths):
+    """A sequence that lies on the drives in turn, and the drive that has its second block."""
+    with cpu.open(MEDIUM, paths, disk=6 * MIB) as store:
+        tokens, size = sequence("long", 12), MEDIUM.block_tokens
+        for end in range(size, len(tokens) + 1, size):
+            before = [drive.used_bytes for drive in store.stats().drives]
+            put(store, tokens[:end])
+            store.flush()
+            if end == 2 * size:
+                [holder] = [p for p, d, b in zip(paths, store.stats().drives, before, strict=True) if d.used_bytes > b]
+    assert 0 < survey(holder, read_records=False).blocks < 9
+    return tokens, holder
+
+
+@contextlib.contextmanager
+def away(path):
+    aside = path.rename(path.with_name("aside"))
+    path.touch()
+    yield
+    path.unlink()
+    aside.rename(path)
+
+
+def test_a_drive_that_is_away_for_one_opening_costs_nothing_once_it_is_back(cpu, paths, spread):
+    tokens, holder = spread
+    with away(holder), cpu.open(MEDIUM, paths, disk=6 * MIB) as store:
+        assert store.lookup(tokens).tokens <= MEDIUM.block_tokens
+        audit_idle(store)
+    assert load(cpu.open(MEDIUM, paths, disk=6 * MIB), tokens).tokens == len(tokens)
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_blocks_past_a_gap_hit_again_when_it_is_filled_unless_their_prefix_was_deleted(cpu, paths, spread, is_deleted):
+    tokens, holder = spread
+    lost = survey(holder, read_records=False).blocks
+    shutil.rmtree(holder)
+    with cpu.open(MEDIUM, paths, disk=6 * MIB) as store:
+        assert store.stats().tiers["disk"].blocks == 12 - lost
+        if is_deleted:
+            assert store.delete(tokens[: MEDIUM.block_tokens]) == 12 - lost
+    with cpu.open(MEDIUM, paths, disk=6 * MIB) as store:
+        put(store, tokens)
+        assert (store.stats().stored_blocks, load(store, tokens).tokens) == (12 if is_deleted else lost, len(tokens))
+        audit_idle(store)
+        assert store.delete(tokens[: MEDIUM.block_tokens]) == 12

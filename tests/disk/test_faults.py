@@ -53,12 +53,12 @@ def test_another_blocks_record_is_never_served(cpu, folder):
     assert load(cpu.open(LAYOUT, folder), A).tokens == 4
 
 
-def test_a_damaged_entry_takes_its_descendants_with_it(cpu, folder):
+def test_a_damaged_entry_costs_only_its_own_block(cpu, folder):
     rewrite(folder, 12, flip, table=b"entries")
     with cpu.open(LAYOUT, folder) as store:
         assert (store.stats().damaged_blocks, load(store, A).tokens) == (1, 8)
     found = survey(folder, read_records=True)
-    assert (found.problems, found.blocks) == ([], 2)
+    assert (found.problems, found.blocks) == ([], 5)
 
 
 def test_two_readers_of_one_damaged_record_both_miss_it(cpu, folder):

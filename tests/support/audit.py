@@ -45,6 +45,7 @@ def audit_directory(directory):
         assert len(listed) == children[block]
         assert all(index.parent[child] == block for child in listed)
         assert not index.parent[block] or index.kind[index.parent[block]].chained
+        assert block not in index.orphans or (index.key[block] and not index.parent[block])
         tied = listed or index.holds[block] or any(t.size[block] or t.pins[block] for t in tiers.all)
         assert tied, "a row leaked"
         assert index.key[block] or not index.where[block], "a deleted block can be found"

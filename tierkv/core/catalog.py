@@ -43,7 +43,7 @@ class Catalog:
         index = self._index
         with self._core.lock:
             ordered = reversed(index.tail_first(blocks))
-            return [Label(index.key[b], index.key[index.parent[b]], index.kind[b], index.end[b]) for b in ordered]
+            return [Label(index.key[b], index.parent_key(b), index.kind[b], index.end[b]) for b in ordered]
 
     def of_prefix(self, prefix: Prefix) -> list[Label]:
         with self._core.lock:
@@ -58,7 +58,7 @@ class Catalog:
         def listing() -> Iterator[int]:
             for block, kind in enumerate(index.kind):
                 if index.where[block] and model in (None, kind.model) and (None in tenants or kind.tenant in tenants):
-                    found.append(Label(index.key[block], index.key[index.parent[block]], kind, index.end[block]))
+                    found.append(Label(index.key[block], index.parent_key(block), kind, index.end[block]))
                 yield 0
 
         self._core.in_slices(listing)
@@ -119,7 +119,7 @@ class Catalog:
     def planted(self, chain: Chain, tokens: int, after: bytes, linked: bool) -> contextlib.AbstractContextManager[bool]:
         """Gives pages of `tokens` tokens their places in the tree, and holds them there for a put to fill.
 
-        Reopening keeps a record only if its parent is there and ends earlier. So a page counts its end from its
+        Reopening keeps a record only if its parent ends earlier. So a page counts its end from its
         parent's, and a batch whose parent is not stored starts a tree of its own. That batch is still worth storing:
         the engine may keep the head in its own memory for days, and never offer it again.
         """

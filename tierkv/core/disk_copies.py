@@ -199,6 +199,6 @@ class Copier:
 
 def entry_of(core: "Core", block: int, record_bytes: int) -> Entry:
     index = core.directory.index
-    parent, used_at = index.key[index.parent[block]], index.used_at[block] + core.directory.clock.skew()
+    parent, used_at = index.parent_key(block), index.used_at[block] + core.directory.clock.skew()
     low = bool(index.low[block])
     return Entry(index.key[block], parent, index.kind[block], index.end[block], low, used_at, record_bytes)

@@ -127,7 +127,7 @@ class SavedPins:
         expiry: Expiry | None = Sliding(record.sliding) if record.sliding else None
         if record.until is not None:
             expiry = Until(datetime.fromtimestamp(record.until, UTC))
-        if not all(tips):
+        if not all(tips) or any(block in index.orphans for tip in tips for block in index.lineage(tip)):
             _log.warning("Pin %s is dropped: its blocks are no longer all on disk.", pin_id)
             return None
         pinned_at = min(record.pinned_at, clock.steady())

@@ -102,8 +102,10 @@ class Directory:
     # Each step of a deletion does little work, and gives the blocks that it removed. Anything may happen between two.
 
     def deleting_prefix(self, prefix: Prefix) -> Iterator[int]:
-        key = self.index.key
-        own = [(block, key[block]) for block in self._own_blocks(prefix)]
+        """Nothing shows what an orphan descends from, so all those of the same model and tenant go too."""
+        key, kinds, scope = self.index.key, self.index.kind, prefix.anchor.kind
+        orphans = (b for b in self.index.orphans if (kinds[b].model, kinds[b].tenant) == (scope.model, scope.tenant))
+        own = [(block, key[block]) for block in (*self._own_blocks(prefix), *orphans)]
         return self._deleting((block if key[block] == known else NO_BLOCK for block, known in own), Reason.DELETED)
 
     def covers(self, tenant: str | None, kind: Kind) -> bool:

@@ -17,7 +17,10 @@ _NO_KIND = Kind("", "", 0, chained=False)
 
 
 class Index:
-    """A block may be hollow: known for the sake of a descendant, a pin or a request, and stored nowhere."""
+    """A block may be hollow: known for the sake of a descendant, a pin or a request, and stored nowhere.
+
+    An orphan is a block whose parent was not on the disk at the opening. It joins the tree when that parent is added.
+    """
 
     def __init__(self) -> None:
         self.blocks: dict[bytes, int] = {}
@@ -32,6 +35,8 @@ class Index:
         self.first_child = array("I")
         self._next_sibling = array("I")
         self._prev_sibling = array("I")
+        self.orphans: dict[int, bytes] = {}  # The key of each one's parent.
+        self._waiting: dict[bytes, set[int]] = {}  # The same, the other way round.
         self._spare = array("I")
         self._growers: list[Callable[[int], None]] = []
         self.on_key: Callable[[int, int], None] | None = None  # Hears of each block that comes (1) or goes (-1).
@@ -55,15 +60,37 @@ class Index:
         if not self._spare:
             self._grow()
         block = self.blocks[key] = self._spare.pop()
-        self.key[block], self.kind[block], self.end[block], self.parent[block] = key, kind, end, parent
+        self.key[block], self.kind[block], self.end[block] = key, kind, end
         if parent:
-            sibling = self._next_sibling[block] = self.first_child[parent]
-            self.first_child[parent] = block
-            if sibling:
-                self._prev_sibling[sibling] = block
+            self._link(block, parent)
+        if key in self._waiting and kind.chained:
+            for child in [child for child in self._waiting[key] if end + self.kind[child].chained <= self.end[child]]:
+                self._stop_waiting(child)
+                self._link(child, block)
         if self.on_key:
             self.on_key(block, 1)
         return block
+
+    def _link(self, block: int, parent: int) -> None:
+        self.parent[block] = parent
+        sibling = self._next_sibling[block] = self.first_child[parent]
+        self.first_child[parent] = block
+        if sibling:
+            self._prev_sibling[sibling] = block
+
+    def orphan(self, block: int, parent_key: bytes) -> None:
+        self.orphans[block] = parent_key
+        self._waiting.setdefault(parent_key, set()).add(block)
+
+    def _stop_waiting(self, block: int) -> None:
+        waiting = self._waiting[key := self.orphans.pop(block)]
+        waiting.remove(block)
+        if not waiting:
+            del self._waiting[key]
+
+    def parent_key(self, block: int) -> bytes:
+        """Empty for the first block of a sequence."""
+        return self.orphans.get(block) or self.key[self.parent[block]]
 
     def fill(self, blocks: dict[bytes, int], keys: list[bytes], kinds: list[Kind], parents: NDArray[np.int64]) -> None:
         """As an `add` of each to an empty index, from `FIRST_BLOCK` on. The caller sets `end` and tells `on_key`."""
@@ -84,6 +111,8 @@ class Index:
         if self.key[block]:
             del self.blocks[self.key[block]]
             self.key[block] = b""
+            if block in self.orphans:
+                self._stop_waiting(block)
             if self.on_key:
                 self.on_key(block, -1)
 

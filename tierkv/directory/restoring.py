@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tierkv.directory.placement import Placement
 from tierkv.directory.queues import FIRST_BLOCK, NO_BLOCK, view
-from tierkv.keys import KEY_BYTES
+from tierkv.keys import KEY_BYTES, VACANT
 from tierkv.results import Reason
 
 _SLICE = 512
@@ -36,7 +36,7 @@ def _equal(keys: NDArray[np.void], others: Any) -> NDArray[np.bool_]:
 
 
 def _link(found: Found, rank: NDArray[np.int64], blocks: dict[bytes, int]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Each record's parent as a block, and which records have lost an ancestor. A parent must come before its child."""
+    """Each record's parent as a block, and which records can never be reached. A parent must come before its child."""
     rows = np.arange(len(rank))
     follows = np.r_[False, _equal(found.parent[1:], found.key[:-1])][: len(rank)]
     is_root = _equal(found.parent, np.zeros(len(rank), f"V{KEY_BYTES}"))
@@ -44,7 +44,8 @@ def _link(found: Found, rank: NDArray[np.int64], blocks: dict[bytes, int]) -> tu
     apart = np.flatnonzero(~(follows | is_root))
     parents[apart] = [blocks.get(key, NO_BLOCK) for key in found.parent[apart].tolist()]
     above = np.where(parents, parents - FIRST_BLOCK, rows)
-    lost = ~is_root & ((rank[above] + (above >= rows) > rank) | ~found.chained[above])
+    lost = (parents != NO_BLOCK) & ((rank[above] + (above >= rows) > rank) | ~found.chained[above])
+    lost[apart] |= found.parent[apart] == np.void(VACANT)
     for _ in range(len(rank).bit_length() if lost.any() else 0):  # Each round looks twice as far up.
         lost, above = lost | lost[above], above[above]
     return parents, lost
@@ -59,7 +60,7 @@ def _all_but_one(found: Found, keys: list[bytes]) -> NDArray[np.bool_]:
 
 
 def restore(placement: Placement, found: Found) -> list[Spare]:
-    """Fills the disk tier, perhaps past its capacity. Records that have lost an ancestor go to the trash.
+    """Fills the disk tier, perhaps past its capacity. Records that can never be reached go to the trash.
 
     Returns the further records of the blocks that have several.
     """
@@ -79,6 +80,10 @@ def restore(placement: Placement, found: Found) -> list[Spare]:
         found = Found(*(column[~useless] for column in found))  # type: ignore[arg-type]
     rows = slice(FIRST_BLOCK, FIRST_BLOCK + len(blocks))
     index.fill(blocks, keys, found.kind.tolist(), parents)
+    heads = np.flatnonzero(parents == NO_BLOCK)
+    for row, parent in zip(heads.tolist(), found.parent[heads].tolist(), strict=True):
+        if any(parent):
+            index.orphan(row + FIRST_BLOCK, parent)
     view(index.end)[rows], view(index.low)[rows], view(index.where)[rows] = found.end, found.low, disk.bit
     view(index.used_at)[rows] = np.minimum(found.used_at, placement.stamp())
     view(disk.size)[rows], view(disk.place)[rows] = found.size, found.address

@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 
 from tierkv.cipher import SEAL_BYTES
 from tierkv.disk.codec import SLACK, Codec, Geometry, Method
-from tierkv.keys import KEY_BYTES, Kind
+from tierkv.keys import KEY_BYTES, VACANT, Kind
 from tierkv.layout import MAX_BLOCK_BYTES
 from tierkv.native.jit import Bytes
 
@@ -24,7 +24,7 @@ ENTRY_FIELDS = np.dtype(
         "formats": ["u1", "V16", "V16", "<u4", "<u4", "<u4", "<f8", "?", "?", "u1"],
     }
 )
-_NO_PARENT, VACANT = bytes(KEY_BYTES), b"\xff" * KEY_BYTES
+_NO_PARENT = bytes(KEY_BYTES)
 
 HEADER_BYTES = _HEADER.size
 PACKING_BYTES = HEADER_BYTES + SLACK

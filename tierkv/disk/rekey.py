@@ -14,11 +14,12 @@ import lmdb
 from tierkv.disk import database
 from tierkv.disk.folder import Folder
 from tierkv.disk.pinfile import PinFile, PinRecord, read_pins
-from tierkv.disk.record import VACANT, DamageError, Entry
+from tierkv.disk.record import DamageError, Entry
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Scratch
 from tierkv.errors import FolderError
+from tierkv.keys import VACANT
 from tierkv.native.jit import Bytes
 from tierkv.sizes import MIB
 

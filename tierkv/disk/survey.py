@@ -12,11 +12,12 @@ import numpy as np
 from tierkv.disk.database import Database, is_blank
 from tierkv.disk.folder import Folder
 from tierkv.disk.pinfile import read_pins
-from tierkv.disk.record import VACANT, DamageError, Entry, unpack_record
+from tierkv.disk.record import DamageError, Entry, unpack_record
 from tierkv.disk.sealing import Seals
 from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Bench
 from tierkv.errors import FolderError
+from tierkv.keys import VACANT
 
 
 @dataclass
