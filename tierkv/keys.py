@@ -99,7 +99,13 @@ def split_salt(salt: str) -> tuple[str, str]:
 
 def salt_tenant(salt: str) -> str:
     """The tenant of a vLLM `cache_salt`. A salt is a secret, and a tenant's name is on disk and shown to operators."""
-    return digest("cache_salt", salt).hex()
+    return digest("cache_salt", split_salt(salt)[0]).hex()
+
+
+def salt_adapter(salt: str) -> str:
+    """What the client's part of a salt adds to the end of the adapter's name, to divide its tenant's blocks."""
+    within = split_salt(salt)[1]
+    return digest("within", within).hex() if within else ""
 
 
 def _compiled_keys(root: bytes, ids: list[int] | NDArray[np.uint32], block_tokens: int) -> list[bytes] | None:

@@ -8,6 +8,7 @@ from tierkv.errors import ConfigError
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 MAX_BYTES = 2**46
+HUGE_PAGE = 2 * MIB
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 

@@ -14,7 +14,7 @@ from tierkv.connector.checkpoint import checkpoint_files, checkpoint_fingerprint
 from tierkv.connector.vllm.config import draft_model
 from tierkv.connector.vllm.messages import Weights
 from tierkv.errors import ConfigError
-from tierkv.keys import digest, salt_tenant, split_salt
+from tierkv.keys import digest, salt_adapter, salt_tenant
 
 _log = logging.getLogger("tierkv")
 
@@ -108,8 +108,7 @@ class Identity:
             at, where = max(0, place.offset - lookahead), (place.offset,) if lookahead else ()
             media[at] = media.get(at, b"") + digest(feature.identifier, place.length, *where)
         first = digest(*request.prompt_token_ids[:lookahead]).hex() if lookahead else ""
-        within = split_salt(request.cache_salt or "")[1]
-        salt = digest("within", within).hex() if within else ""
+        salt = salt_adapter(request.cache_salt or "")
         return {"tenant": tenant_of(request), "adapter": self._epoch + adapter + first + salt, "media": media}
 
     def close(self) -> None:
@@ -117,4 +116,4 @@ class Identity:
 
 
 def tenant_of(request: Any) -> str:
-    return salt_tenant(split_salt(request.cache_salt)[0]) if request.cache_salt else ""
+    return salt_tenant(request.cache_salt) if request.cache_salt else ""

@@ -19,7 +19,7 @@ from tierkv.cli.main import main
 from tierkv.daemon import pool, store
 from tierkv.daemon.calls import Calls
 from tierkv.daemon.channel import VERSION, Channel
-from tierkv.keys import salt_tenant
+from tierkv.keys import digest, salt_tenant
 from tierkv.sizes import MIB
 
 A, B = sequence("a", 5), sequence("b", 3)
@@ -167,6 +167,15 @@ def reached(request, cpu, daemons, tmp_path):
             served = request.getfixturevalue("served")
             where, url = getattr(served, request.param), served.unix
         yield where, stack.enter_context(connect(url, LAYOUT, timeout=60))
+
+
+def test_a_salt_with_a_clients_part_is_explained_as_the_connector_stored_it(reached, run, tmp_path):
+    where, client = reached
+    put(client, A, tenant=digest("cache_salt", "acme").hex(), adapter=digest("within", "ann").hex())
+    (tmp_path / "ids.json").write_text(json.dumps(A[:8] + B))
+    asked = "explain", where, "ids.json", "--model", LAYOUT.model, "--cache-salt"
+    assert "token 8: the next block differs" in run(*asked, "acme:tierkv:ann")
+    assert all("token 8" not in run(*asked, other) for other in ("acme", "acme:tierkv:bob"))
 
 
 def test_each_command_works_by_folder_socket_and_url(reached, run, tmp_path):

@@ -64,8 +64,9 @@ def _layouts(args: argparse.Namespace, cache: Reached) -> list[Any]:
 
 def prompts(args: argparse.Namespace, cache: Reached) -> list[Prompt]:
     """One for each layout."""
-    from tierkv.keys import salt_tenant, token_array
+    from tierkv.keys import salt_adapter, salt_tenant, token_array
 
     tokens = token_array(_tokens(args.prompt, args.tokenizer)).tobytes()
     tenant = salt_tenant(args.cache_salt) if args.cache_salt else args.tenant
-    return [Prompt(layout, tokens, tenant, args.adapter) for layout in _layouts(args, cache)]
+    adapter = args.adapter + salt_adapter(args.cache_salt or "")
+    return [Prompt(layout, tokens, tenant, adapter) for layout in _layouts(args, cache)]

@@ -9,7 +9,7 @@ from tierkv.core.core import Core
 from tierkv.core.load import Load
 from tierkv.directory.matching import Piece, match
 from tierkv.directory.queues import NO_BLOCK
-from tierkv.keys import Chain, Kind, Prefix, salt_tenant, split_salt
+from tierkv.keys import Chain, Kind, Prefix, salt_tenant
 from tierkv.results import Reason
 
 _LAST_END = 2**32 - 1  # That the index can hold.
@@ -87,7 +87,7 @@ class Catalog:
 
     def salted(self, salt: str) -> list[str]:
         """The tenants of a vLLM `cache_salt`: its own, and its name under the key of each engine that used it."""
-        name = salt_tenant(split_salt(salt)[0])
+        name = salt_tenant(salt)
         return [name, *(tenant for tenant in self.tenants() if tenant.endswith(f"/{name}"))]
 
     def models(self) -> set[str]:

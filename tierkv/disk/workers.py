@@ -12,10 +12,9 @@ import numpy as np
 
 from tierkv.disk.codec import Codec
 from tierkv.native.jit import Bytes
-from tierkv.sizes import MIB
+from tierkv.sizes import HUGE_PAGE
 
 _Result = TypeVar("_Result")
-_HUGE_PAGE = 2 * MIB
 
 
 class Scratch:
@@ -26,7 +25,7 @@ class Scratch:
 
     def __call__(self, nbytes: int) -> Bytes:
         if self._memory.size < nbytes:
-            size = nbytes + (-nbytes % _HUGE_PAGE if nbytes > _HUGE_PAGE // 8 else 0)
+            size = nbytes + (-nbytes % HUGE_PAGE if nbytes > HUGE_PAGE // 8 else 0)
             mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -43,7 +42,7 @@ class Slots:
 
     def __call__(self, number: int, nbytes: int) -> Bytes:
         """A thread that outgrows its slot makes new ones. The others keep the old for as long as they use them."""
-        if nbytes >= _HUGE_PAGE:
+        if nbytes >= HUGE_PAGE:
             return self._large[number](nbytes)
         if (memory := self._memory).shape[1] < nbytes:
             size = nbytes + nbytes // 32

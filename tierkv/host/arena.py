@@ -17,12 +17,11 @@ import torch
 from numpy.typing import NDArray
 
 from tierkv.errors import ConfigError
-from tierkv.sizes import MIB, format_size
+from tierkv.sizes import HUGE_PAGE, MIB, format_size
 from tierkv.spans import Spans
 
 _POPULATE_WRITE = 23  # Linux 5.14. Unlike a write, it leaves alone the bytes that others may have put there.
 _CLOSE_ON_EXEC = 1
-_HUGE_PAGE = 2 * MIB
 _MOST_AHEAD = 256 * MIB
 
 
@@ -91,11 +90,11 @@ class HostArena:
         The lowest free pages go first, so those are the next to be filled. A copy to fresh pages takes several times
         as long as one to resident pages.
         """
-        if used < 4 * _HUGE_PAGE or self._resident >= self._array.size:
+        if used < 4 * HUGE_PAGE or self._resident >= self._array.size:
             return
         self._wanted = max(self._wanted, min(used + min(used, _MOST_AHEAD), self._array.size))
         if self._resident < self._wanted and self._warming.acquire(blocking=False):
-            self._resident = max(self._resident, used - used % _HUGE_PAGE)
+            self._resident = max(self._resident, used - used % HUGE_PAGE)
             with contextlib.suppress(RuntimeError):  # No thread can be started. The lock then stays taken.
                 # No daemon: it may be the last to let go of the tensor, which must not happen while Python exits.
                 threading.Thread(target=_warm, args=(weakref.ref(self),), name="tierkv-warm", daemon=False).start()
@@ -106,7 +105,7 @@ class HostArena:
         if start >= self._wanted:
             self._warming.release()
             return False
-        nbytes = min(_HUGE_PAGE, self._array.size - start)
+        nbytes = min(HUGE_PAGE, self._array.size - start)
         self._resident = start + nbytes if self._populate(start, nbytes) else self._array.size
         return True
 
