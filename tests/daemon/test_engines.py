@@ -157,6 +157,18 @@ def test_a_resize_outlasts_the_daemon_and_several_drives_take_a_share_each(cpu, 
         assert list(daemons.core_of(engine.store).disk.caps.values()) == [32 * MIB] * 2
 
 
+def test_a_share_that_joins_late_keeps_a_sequence_that_lies_across_its_drives(cpu, daemons, tmp_path):
+    drives = [tmp_path / "one", tmp_path / "two"]
+    with Replica(cpu, drives, 1, _daemon=False) as alone:
+        for end in range(9, 50, 8):
+            alone.save(TOKENS[:end])
+            alone.store.flush()
+        first = Replica(cpu, drives, 0)
+    assert all(survey(drive / "replica-1", read_records=False).blocks for drive in drives)
+    with first, Replica(cpu, drives, 1) as second:
+        assert second.load() == 48
+
+
 def test_a_folder_that_can_hold_no_socket_serves_from_the_engines_process(cpu, daemons, tmp_path, caplog):
     (tmp_path / "tierkv.sock").mkdir()
     with Replica(cpu, tmp_path) as engine:

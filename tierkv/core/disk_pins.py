@@ -127,11 +127,11 @@ class SavedPins:
         expiry: Expiry | None = Sliding(record.sliding) if record.sliding else None
         if record.until is not None:
             expiry = Until(datetime.fromtimestamp(record.until, UTC))
-        if not all(tips) or any(block in index.orphans for tip in tips for block in index.lineage(tip)):
-            _log.warning("Pin %s is dropped: its blocks are no longer all on disk.", pin_id)
-            return None
         pinned_at = min(record.pinned_at, clock.steady())
         pin = PinEntry(pin_id, bytes.fromhex(record.layout), tips, record.tier, tiers.disk, expiry, pinned_at)
+        if not all(tips) or (index.orphans and not index.orphans.keys().isdisjoint(self._pins.blocks(pin))):
+            _log.warning("Pin %s is dropped: its blocks are no longer all on disk.", pin_id)
+            return None
         if self._pins.wall_deadline(pin) <= clock.wall():
             return None
         if layout in (pin.layout, EVERY_LAYOUT):

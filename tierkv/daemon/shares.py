@@ -194,12 +194,15 @@ def _folders(name: str, settings: Settings, is_again: bool) -> dict[Path, int | 
 
 
 def _add_folders(disk: DiskTier, caps: dict[Path, int | None]) -> None:
-    """Of several drives, one that cannot be opened costs only its own room."""
+    """Several drives join at once, as a sequence lies across them. One that cannot be opened costs only its room."""
+    wanted = {path: cap for path, cap in caps.items() if path not in disk.caps or cap not in (None, disk.caps[path])}
+    if len(wanted) > 1:
+        with contextlib.suppress(FolderError):
+            return disk.set_caps(wanted)
     failures = []
-    for path, cap in caps.items():
+    for path, cap in wanted.items():
         try:
-            if path not in disk.caps or cap not in (None, disk.caps[path]):
-                disk.set_caps({path: cap})
+            disk.set_caps({path: cap})
         except FolderError as error:
             failures.append(error)
     if len(failures) == len(caps):

@@ -1,7 +1,7 @@
 """The directory as its drivers see it."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -102,11 +102,19 @@ class Directory:
     # Each step of a deletion does little work, and gives the blocks that it removed. Anything may happen between two.
 
     def deleting_prefix(self, prefix: Prefix) -> Iterator[int]:
-        """Nothing shows what an orphan descends from, so all those of the same model and tenant go too."""
-        key, kinds, scope = self.index.key, self.index.kind, prefix.anchor.kind
-        orphans = (b for b in self.index.orphans if (kinds[b].model, kinds[b].tenant) == (scope.model, scope.tenant))
-        own = [(block, key[block]) for block in (*self._own_blocks(prefix), *orphans)]
-        return self._deleting((block if key[block] == known else NO_BLOCK for block, known in own), Reason.DELETED)
+        """Nothing shows what an orphan descends from, so all those of the same model and tenant go too.
+
+        They go first. One that a put adopts meanwhile then goes only if it descends from the prefix.
+        """
+        index, key, scope = self.index, self.index.key, prefix.anchor.kind
+
+        def is_doubtful(block: int) -> bool:
+            kind = index.kind[block]
+            return block in index.orphans and (kind.model, kind.tenant) == (scope.model, scope.tenant)
+
+        yield from self._deleting(list(index.orphans), Reason.DELETED, is_doubtful)
+        own = [(block, key[block]) for block in self._own_blocks(prefix)]
+        yield from self._deleting((block if key[block] == known else NO_BLOCK for block, known in own), Reason.DELETED)
 
     def covers(self, tenant: str | None, kind: Kind) -> bool:
         return tenant in (None, kind.tenant)
@@ -130,12 +138,15 @@ class Directory:
     def delete_idle(self) -> int:
         return sum(self.deleting_idle())
 
-    def _deleting(self, roots: Iterable[int], reason: Reason) -> Iterator[int]:
-        """A block goes only when all its descendants have, those that were stored meanwhile among them."""
+    def _deleting(self, roots: Iterable[int], reason: Reason, still: Callable[[int], bool] = bool) -> Iterator[int]:
+        """A block goes only when all its descendants have, those that were stored meanwhile among them.
+
+        Each step asks whether its root is `still` to go.
+        """
         index, placement, pinned = self.index, self.placement, False
         for root in roots:
             path = [(root, index.key[root])] if index.key[root] else []
-            while path:
+            while path and still(root):
                 block, key = path[-1]
                 is_same = index.key[block] == key
                 children = ((child, index.key[child]) for child in index.children(block) if index.key[child])

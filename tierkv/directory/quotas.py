@@ -83,13 +83,19 @@ class SharedDirectory(Directory):
         if news is None and not (account and account.overdrawn):
             return storing
         keys = (key for chain in prefix.chains for key in chain.keys[offer.settled // chain.group.block_tokens :])
-        new = [block for block in map(index.blocks.get, keys) if block and not self.placement.present(block)]
+        blocks = [block for block in map(index.blocks.get, keys) if block]
+        new = [block for block in blocks if not self.placement.present(block)]
         if news is not None:
             news += (index.key[block] for block in new)
         if account:  # Room for LOW blocks never costs a NORMAL one.
             storing.dropped += self._refuse(account, filter(index.low.__getitem__, new))
             self._trim(account)
             storing.dropped += self._refuse(account, new)
+            if account.overdrawn and (gap := [block for block in new if index.key[block]]):
+                # These have adopted orphans, which must go before them.
+                start = min(index.end[block] for block in gap)
+                self._refuse(account, (b for b in blocks if index.end[b] >= start and not self.placement.pinned(b)))
+                storing.dropped += sum(not index.key[block] for block in gap)
         return storing
 
     def _refuse(self, account: Account, new: Iterable[int]) -> int:

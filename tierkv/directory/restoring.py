@@ -36,7 +36,10 @@ def _equal(keys: NDArray[np.void], others: Any) -> NDArray[np.bool_]:
 
 
 def _link(found: Found, rank: NDArray[np.int64], blocks: dict[bytes, int]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Each record's parent as a block, and which records can never be reached. A parent must come before its child."""
+    """Each record's parent as a block, and which records can never be reached.
+
+    A parent must come before its child. A named page whose parent was stored again with a later end stays an orphan.
+    """
     rows = np.arange(len(rank))
     follows = np.r_[False, _equal(found.parent[1:], found.key[:-1])][: len(rank)]
     is_root = _equal(found.parent, np.zeros(len(rank), f"V{KEY_BYTES}"))
@@ -44,7 +47,9 @@ def _link(found: Found, rank: NDArray[np.int64], blocks: dict[bytes, int]) -> tu
     apart = np.flatnonzero(~(follows | is_root))
     parents[apart] = [blocks.get(key, NO_BLOCK) for key in found.parent[apart].tolist()]
     above = np.where(parents, parents - FIRST_BLOCK, rows)
-    lost = (parents != NO_BLOCK) & ((rank[above] + (above >= rows) > rank) | ~found.chained[above])
+    lost = (parents != NO_BLOCK) & ~found.chained[above]
+    early = rank[above] + (above >= rows) > rank
+    parents[early], above[early] = NO_BLOCK, rows[early]
     lost[apart] |= found.parent[apart] == np.void(VACANT)
     for _ in range(len(rank).bit_length() if lost.any() else 0):  # Each round looks twice as far up.
         lost, above = lost | lost[above], above[above]

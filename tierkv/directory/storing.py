@@ -121,7 +121,7 @@ class Storing:
         return {point - point % prefix.step for point in points if point >= self._start}
 
     def _choose(self, offer: Offer, retention: Retention) -> list[Piece]:
-        prefix, blocks = offer.prefix, self._index.blocks
+        prefix, anchor, blocks = offer.prefix, offer.prefix.anchor, self._index.blocks
         points = self._retained_points(offer, retention)
         todo = []
         for position, chain in sorted(enumerate(prefix.chains), key=lambda item: not item[1].kind.chained):
@@ -135,7 +135,9 @@ class Storing:
                 keep = chained or number in retained or (offered and retention.interval is None)
                 if not ((offered and (keep or retention.keep_rest)) or (keep and self._present(key))):
                     continue
-                parent = block if chained else blocks[prefix.anchor.keys[end // prefix.anchor.group.block_tokens - 1]]
+                parent = block if chained else blocks.get(anchor.keys[end // anchor.group.block_tokens - 1], NO_BLOCK)
+                if not (chained or parent):  # The put resumes past a gap, and this block lies in it.
+                    continue
                 block = blocks.get(key) or self._index.add(key, chain.kind, end, parent)
                 if self._take(block, end, low=offer.low or not keep):
                     todo.append(Piece(end, position, number, block))
