@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from tierkv.core.core import Core
 
 _log = logging.getLogger("tierkv")
-_BATCH_BYTES = 17 * MIB  # A little over a power of two, which blocks often are.
+# Each batch pays for two synced commits, and two batches are in memory. This is a little over a multiple of 8 MiB, as
+# blocks are often a power of two.
+_BATCH_BYTES = 25 * MIB
 _TICK = 1.0  # Seconds between saves of recency, and between tries at a failing disk.
 _QUIET_SECONDS = 30  # A drive that fails again within this time is still the same outage, and is not logged again.
 _SPACE_TRIES = 9
@@ -70,7 +72,7 @@ class WriteBehind:
     def batch_bytes(self) -> int:
         share = min(shelf.space.budget.shard_fill for shelf in self._drive.shelves) // 8
         # Several drives end a burst more evenly with smaller batches.
-        return min(_BATCH_BYTES // min(2, len(self._drives.all)), share, self._drive.room // 24)
+        return min(_BATCH_BYTES // (3 if len(self._drives.all) > 1 else 1), share, self._drive.room // 24)
 
     @property
     def is_idle(self) -> bool:
