@@ -10,6 +10,7 @@ from tests.support.waiting import wait_for
 from tierkv import ConfigError, DiskError, Error, Layout
 from tierkv.disk import budget
 from tierkv.disk.shard import Shard
+from tierkv.disk.shelf import NoSpaceError, Shelf
 from tierkv.disk.survey import survey
 from tierkv.sizes import MIB
 
@@ -205,3 +206,19 @@ def test_a_block_that_finds_no_run_of_pages_between_pinned_ones_is_reported(cpu,
     assert "too scattered" in caplog.text
     with pytest.raises(Error, match="room"):
         store.pin(tokens, tier="disk")
+
+
+def test_a_low_block_that_finds_no_pages_is_tried_again_if_it_became_normal_meanwhile(cpu, tmp_path, monkeypatch):
+    store, tokens, real, refused = cpu.open(LAYOUT, tmp_path), sequence("a", 1), Shelf.add, []
+
+    def add(self, records, helpers):
+        if all(entry.low for entry, _ in records):
+            refused.append(put(store, tokens))
+            raise NoSpaceError
+        return real(self, records, helpers)
+
+    monkeypatch.setattr(Shelf, "add", add)
+    put(store, tokens, priority="low")
+    store.flush()
+    assert refused
+    assert store.stats().tiers["disk"].blocks == 1

@@ -17,7 +17,10 @@ from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError, KVStore, Sliding
 from tierkv.disk.batch import Batch
 from tierkv.disk.shard import Shard
+from tierkv.disk.shelf import Shelf
+from tierkv.disk.space import Space
 from tierkv.disk.survey import survey
+from tierkv.disk.trash import Trash
 from tierkv.store.raw import RawStore
 
 A, B = sequence("a", 6), sequence("b", 6)
@@ -279,3 +282,30 @@ def test_lowering_the_cap_on_a_full_disk_loses_nothing_that_fits(cpu, tmp_path, 
     monkeypatch.undo()
     store = cpu.open(LAYOUT, tmp_path, disk=500_000)
     assert (load(store, A).tokens, load(store, B).tokens, store.stats().file_bytes <= 500_000) == (0, 24, True)
+
+
+def _fail_once(monkeypatch, owner, name):
+    real, struck = getattr(owner, name), []
+
+    def fail(self, *args):
+        if not struck and all(args):
+            struck.append(name)
+            raise MemoryError
+        return real(self, *args)
+
+    monkeypatch.setattr(owner, name, fail)
+    return struck
+
+
+@pytest.mark.parametrize("step", [(Shelf, "_charge"), (Space, "note_added"), (Shelf, "throw_away"), (Trash, "add")])
+def test_an_error_in_the_writers_bookkeeping_brings_no_deleted_block_back(cpu, tmp_path, monkeypatch, step):
+    with cpu.open(LAYOUT, tmp_path) as store:
+        struck = _fail_once(monkeypatch, *step)
+        put(store, A)
+        for call in (store.flush, store.flush, lambda: store.delete(A)):
+            with contextlib.suppress(DiskError):
+                call()
+        store.flush()
+        assert struck
+    with cpu.open(LAYOUT, tmp_path) as store:
+        assert store.stats().tiers["disk"].blocks == 0

@@ -1,5 +1,6 @@
 """A fork of a busy process, and an exit with no `close`."""
 
+import atexit
 import contextlib
 import ctypes
 import itertools
@@ -54,11 +55,16 @@ def _leave(how):
 
 def _own(send, sort, folder, choose):
     device = {"gpu": 2 * sort.sequence_bytes, "_device": LateDevice()} if choose.random() < 0.3 else {}
+    # A thread that is still inside torch when Python ends aborts the process. The store must see to its own threads,
+    # and this waits for the trial's, once the store's handler has closed it.
+    users = []
+    atexit.register(lambda: [user.join() for user in users])
     store = sort.open(folder, write=choose.choice(["behind", "on_eviction"]), **device)
     put(store, 0)
     pin(store, 0)
     for _ in range(2):
-        threading.Thread(target=_keep_busy, args=(store,), daemon=True).start()
+        users.append(threading.Thread(target=_keep_busy, args=(store,), daemon=True))
+        users[-1].start()
     for _ in range(_FORKS):
         time.sleep(choose.random() * 0.02)
         seed = choose.random()

@@ -246,6 +246,7 @@ class WriteBehind:
             addresses = self.add(records)
         except NoSpaceError:
             addresses = []
+        were_low = all(entry.low for entry, _ in records)  # Then no NORMAL record made way for them.
         if addresses:
             self._core.activity.note_store("disk", start)
         with lock:
@@ -256,8 +257,12 @@ class WriteBehind:
                 if address:
                     spilling.finish_write(move, address)
                     continue
-                self.unwritten += not index.low[move.block] and bool(index.key[move.block])
-                spilling.refuse_write(move)
+                is_normal = not index.low[move.block] and bool(index.key[move.block])
+                if is_normal and were_low:
+                    self._directory.placement.fail(move)  # It is queued again.
+                else:
+                    self.unwritten += is_normal
+                    spilling.refuse_write(move)
             if self.unwritten and not self._was_short:
                 self._was_short = True
                 _log.warning("The disk tier's free pages are too scattered for some blocks, which are not written.")
@@ -295,8 +300,13 @@ class WriteBehind:
             shares = {shelf: list[tuple[int, int]]() for shelf in self._drive.shelves}
             for record in trash:
                 shares[self._drives.shelf_of(record[0])].append(record)
-        for shelf, share in shares.items():
-            shelf.throw_away(share)
+        try:
+            for shelf, share in shares.items():
+                shelf.throw_away(share)
+        except BaseException:  # A record that is forgotten would come back at the next opening.
+            with self._core.lock:
+                self._backlog.trash += trash
+            raise
 
     def empty_trash(self, most_files: int | None = None) -> None:
         self._collect_trash()

@@ -185,15 +185,16 @@ class Shelf:
                 pairs = self.trash.match(number, {i: size for i, size in enumerate(sizes) if not addresses[i]})
                 chosen, size = {address: records[i] for i, address in pairs.items()}, sum(sizes[i] for i in pairs)
                 if pairs and helpers and self._replace(number, chosen, size, free, helpers):
-                    addresses = [pairs.get(i, address) for i, address in enumerate(addresses)]
+                    for i, address in pairs.items():
+                        addresses[i] = address
             if rest := [i for i, address in enumerate(addresses) if not address]:
                 new = self._append([records[i] for i in rest], sum(sizes[i] for i in rest), free)
                 for i, address in zip(rest, new, strict=True):
                     addresses[i] = address
+            self.space.note_added(sum(sizes))
         except BaseException:
             self.throw_away([(address, size) for address, size in zip(addresses, sizes, strict=True) if address])
             raise
-        self.space.note_added(sum(sizes))
         return addresses
 
     def _replace(self, number: int, new: dict[int, Record], size: int, free: int, helpers: Workers) -> bool:
@@ -206,7 +207,8 @@ class Shelf:
                 shard.replace([address & _SERIAL_MASK for address in new], list(new.values()), helpers)
         except NoSpaceError:
             return False
-        self._charge(shard, size - self.trash.take(number, new))
+        self._charge(shard, size - old)
+        self.trash.take(number, new)
         return True
 
     def _append(self, records: Sequence[Record], size: int, free: int) -> list[int]:
@@ -218,7 +220,8 @@ class Shelf:
         attempts, first = shard.database.attempts, shard.last_serial + 1
         try:
             with self._adding_to(number, free):
-                serials = shard.add(records)
+                addresses = [number << SERIAL_BITS | serial for serial in shard.add(records)]
+            self._charge(shard, size)
         except NoSpaceError:
             if shard.database.length + free < min(size, self.space.limits.get(number, 0)):
                 raise OSError(errno.ENOSPC, "There is no space for a batch of blocks") from None
@@ -228,8 +231,7 @@ class Shelf:
                 shard.last_serial = first + len(records) - 1
                 self.throw_away((number << SERIAL_BITS | first + i, 0) for i in range(len(records)))
             raise
-        self._charge(shard, size)
-        return [number << SERIAL_BITS | serial for serial in serials]
+        return addresses
 
     @contextlib.contextmanager
     def _adding_to(self, number: int, free: int) -> Iterator[None]:
