@@ -128,7 +128,10 @@ def test_a_service_that_hangs_gives_a_miss(service, monkeypatch):
     store._transport.timeout, gate = 0.05, Gate(monkeypatch, RawStore, "read")
     assert load(store, tokens).tokens == 0
     assert store._transport._pause, "the next call would wait as long"
+    gate.wait_for_arrival()
     gate.open()
+    # The service must end the read that its client gave up.
+    wait_for(lambda: not service.server.server_state.tasks and not any(service.hub.store._core.directory.index.holds))
 
 
 _NOT_ANSWERS = (b"<p", b'{"a":1}', b"12", b'{"tokens":8,"by_tier":{}}', b'{"tokens":"4","by_tier":1}', b"[" * 4096)
