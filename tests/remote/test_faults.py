@@ -142,15 +142,21 @@ def test_blocks_expire_when_idle_and_a_use_renews_them(cpu, settings, server, sp
 def test_stores_that_put_load_and_delete_at_once_never_get_wrong_kv(cpu, settings, tmp_path):
     stores = [cpu.open(HYBRID, tmp_path / n if n else None, **settings | {"host": 40 * BLOCK}) for n in ("", "b")]
     prompts = [sequence(n, 3, after=A[: 4 * (n % 3)]) for n in range(6)]
+    share(cpu, settings, B, *prompts, layout=HYBRID)
 
     def work(seed):
         dice, remote = random.Random(seed), 0
         for _ in range(40):
             store, tokens, roll = dice.choice(stores), dice.choice(prompts), dice.random()
             if roll < 0.6:
-                remote += load(store, tokens).by_tier["remote"]
+                # No one puts or deletes B, so the shared tier gives a hit however late the writers are.
+                remote += load(store, B if roll < 0.05 else tokens).by_tier["remote"]
+            elif roll < 0.93:
+                put(store, tokens)
+                if roll < 0.7:
+                    store.flush()
             else:
-                put(store, tokens) if roll < 0.93 else store.delete(tokens)
+                store.delete(tokens)
         return remote
 
     with ThreadPoolExecutor(4) as threads:
