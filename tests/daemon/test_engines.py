@@ -157,7 +157,8 @@ def test_a_resize_outlasts_the_daemon_and_several_drives_take_a_share_each(cpu, 
         assert list(daemons.core_of(engine.store).disk.caps.values()) == [32 * MIB] * 2
 
 
-def test_a_share_that_joins_late_keeps_a_sequence_that_lies_across_its_drives(cpu, daemons, tmp_path):
+@pytest.mark.parametrize("has_bad_drive", [False, True])
+def test_a_share_that_joins_late_keeps_a_sequence_that_lies_across_its_drives(cpu, daemons, tmp_path, has_bad_drive):
     drives = [tmp_path / "one", tmp_path / "two"]
     with Replica(cpu, drives, 1, _daemon=False) as alone:
         for end in range(9, 50, 8):
@@ -165,6 +166,10 @@ def test_a_share_that_joins_late_keeps_a_sequence_that_lies_across_its_drives(cp
             alone.store.flush()
         first = Replica(cpu, drives, 0)
     assert all(survey(drive / "replica-1", read_records=False).blocks for drive in drives)
+    if has_bad_drive:
+        drives.append(tmp_path / "three")
+        drives[2].mkdir()
+        (drives[2] / "replica-1").symlink_to(drives[2] / "replica-1")
     with first, Replica(cpu, drives, 1) as second:
         assert second.load() == 48
 

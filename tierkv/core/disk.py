@@ -71,7 +71,7 @@ class DiskTier:
             _log.warning("%s has a comma, and is taken as one folder. For several, give a list or repeat --path.", path)
         share = settings.disk // len(settings.paths) if settings.disk and settings.paths else None
         caps = _absolute(folders or dict.fromkeys(settings.paths, share))
-        self._opening = Opening(caps, self.drives, self._seals, largest_block, may_miss=True)
+        self._opening = Opening(caps, self.drives, self._seals, largest_block, may_miss=len(caps) - 1)
         self._missing = self._opening.missing
         self.record_bytes = sum(shelf.space.room for shelf in self._opening.shelves)
 
@@ -185,10 +185,11 @@ class DiskTier:
             _log.warning("Cannot write to %s: %s", drive.path, error)
         drive.writer.note_losses()
 
-    def set_caps(self, caps: Caps) -> None:
+    def set_caps(self, caps: Caps, may_miss: int = 0) -> None:
         """Adds folders, with all that they hold, and changes the caps of others. Called without the lock.
 
         Blocks are evicted to fit before it returns, and the files shrink behind it. If it raises, nothing has changed.
+        Up to `may_miss` new folders are left out if their drives fail.
         """
         core, caps = self._core, _absolute(caps)
         with self._changing:
@@ -200,7 +201,7 @@ class DiskTier:
             for shelf, budget in budgets.items():
                 check_fit(changed[shelf], budget, self._largest_block, self._seals)
             new = {path: cap for path, cap in caps.items() if path not in shelves}
-            opening = Opening(new, self.drives, self._seals, self._largest_block, may_miss=False)
+            opening = Opening(new, self.drives, self._seals, self._largest_block, may_miss)
             try:
                 found, pins = opening.scan()
                 with core.lock:

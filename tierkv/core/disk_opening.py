@@ -68,13 +68,13 @@ def _found(parts: list[_Part]) -> Found:
 
 
 class Opening:
-    """With `may_miss`, a folder that the disk cannot give is left out, unless all are.
+    """Up to `may_miss` folders that the disk cannot give are left out.
 
     One that is in use, under another key or no cache folder is a mistake and not a fault, so that always raises.
     """
 
     def __init__(
-        self, caps: Mapping[Path, int | None], drives: Drives, seals: Seals, largest_block: int, may_miss: bool
+        self, caps: Mapping[Path, int | None], drives: Drives, seals: Seals, largest_block: int, may_miss: int
     ) -> None:
         self._caps, self._may_miss, self._known = caps, may_miss, drives.roster
         self.shelves: list[Shelf] = []
@@ -106,7 +106,7 @@ class Opening:
         if isinstance(error, FolderError) and not isinstance(error.__cause__, OSError):
             raise error
         self.missing[path] = self._caps[path]
-        if not self._may_miss or len(self.missing) == len(self._caps):
+        if len(self.missing) > self._may_miss:
             if isinstance(error, FolderError):
                 raise error
             raise FolderError(f"Cannot open the cache in {path}: {error}") from error

@@ -196,19 +196,8 @@ def _folders(name: str, settings: Settings, is_again: bool) -> dict[Path, int | 
 def _add_folders(disk: DiskTier, caps: dict[Path, int | None]) -> None:
     """Several drives join at once, as a sequence lies across them. One that cannot be opened costs only its room."""
     wanted = {path: cap for path, cap in caps.items() if path not in disk.caps or cap not in (None, disk.caps[path])}
-    if len(wanted) > 1:
-        with contextlib.suppress(FolderError):
-            return disk.set_caps(wanted)
-    failures = []
-    for path, cap in wanted.items():
-        try:
-            disk.set_caps({path: cap})
-        except FolderError as error:
-            failures.append(error)
-    if len(failures) == len(caps):
-        raise failures[0]
-    for failure in failures:
-        _log.warning("The daemon goes on without a drive. %s", failure)
+    if wanted:
+        disk.set_caps(wanted, may_miss=len(caps) - 1)
 
 
 def _siblings(settings: Settings) -> dict[Path, int | None]:
