@@ -25,7 +25,7 @@ TEMPLATE = (
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n{{ lead }}"
 )
-TENANTS = [f"t{number}" for number in range(24)]
+TENANTS = [f"t{number}" for number in range(32)]
 SCHEMA = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
 SCHEMA["additionalProperties"] = False
 WEATHER = {"name": "weather", "parameters": SCHEMA, "strict": True}
@@ -229,6 +229,23 @@ def test_a_coding_agents_turns_hit_and_its_breakpoints_are_pins(fleet, ours):
 
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     assert length(tools=TOOLS, tool_choice=allowed) == length(tools=TOOLS[1:]) < length(tools=TOOLS)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_in_the_background_is_metered_once_though_its_client_leaves(fleet, ours, tenant, stream):
+    def metered():
+        [row] = call(fleet, "GET", "/v1/usage", tenant).json()["data"]
+        return row["requests"], row["prompt_tokens"], row["output_tokens"]
+
+    options = {"model": MODEL, "input": "Count to ten.", "max_output_tokens": 16, "temperature": 0}
+    begun = ours.responses.create(**options, background=True, stream=stream)
+    if stream:
+        with begun as events:
+            begun = next(events).response
+    wait_for(lambda: metered()[0], 300)
+    usage = ours.responses.retrieve(begun.id).usage
+    assert usage.output_tokens > 0
+    assert metered() == (1, usage.input_tokens, usage.output_tokens)
 
 
 def test_a_kept_response_is_its_tenants_alone(fleet, ours):

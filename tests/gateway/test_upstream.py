@@ -21,6 +21,7 @@ from tierkv import ConfigError
 from tierkv.service.gateway import router
 from tierkv.service.gateway.router import Router
 from tierkv.service.gateway.settings import GatewaySettings
+from tierkv.service.gateway.upstream import background
 
 SAID, END = {"role": "assistant", "content": "Yes\u2028"}, {"index": 0, "finish_reason": "stop"}
 USAGE = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
@@ -29,6 +30,7 @@ USAGE = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": 
 class StandIn:
     def __init__(self, name, root):
         self.app, self.fault, self.requests, self.streams = FastAPI(), None, [], 0
+        self.app.get("/v1/responses/{_}")(lambda: JSONResponse({"status": "queued"}, self.fault or 200))
         self.app.get("/v1/models")(lambda: {"data": [{"id": name, "root": root, "max_model_len": 1024}]})
         for route in ("chat/completions", "completions", "messages", "responses"):
             self.app.post(f"/v1/{route}")(self._complete)
@@ -210,6 +212,19 @@ def test_servers_that_are_all_down_or_disagree_are_refused_at_the_start(fleet, m
         pass
     with listening(StandIn("other", model).app) as other, pytest.raises(ConfigError, match="same model"):
         gateway(upstream=(up, other)).__enter__()
+
+
+def test_background_responses_are_limited_and_one_that_is_lost_frees_its_place(fleet, servers, monkeypatch, caplog):
+    monkeypatch.setattr(background, "_MOST_OF_A_TENANT", 1)
+    start = partial(fleet[0].openai("").responses.create, model="tiny", input="Hi", background=True)
+    start()
+    with pytest.raises(openai.RateLimitError, match="At most 1 responses"):
+        start()
+    for server in servers:
+        server.fault = 404
+    wait_for(lambda: "Its tokens are not metered" in caplog.text)
+    with pytest.raises(openai.NotFoundError):  # From the server, so the gateway let it pass.
+        start()
 
 
 def test_the_router_leaves_the_longest_prefix_only_while_it_is_overloaded_or_down():

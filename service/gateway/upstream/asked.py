@@ -54,6 +54,7 @@ class Asked:
             self.compare_with = options.prompt_cache_options.comparison_response_id
             self.warms = path == _CHAT and options.prompt_cache_options.prewarm
         self.stream = options.stream
+        self.in_background = isinstance(self.dialect, Responses) and options.background
         wants_more = any(_NOT_REPLAYED.match(name) and body[name] not in (None, {}) for name in body)
         self.can_be_recalled = path in (_CHAT, _MESSAGES) and not (self.warms or wants_more)
         self._check_transfer()

@@ -41,6 +41,7 @@ class _StreamOptions(bodies.Object):
 class Options(_Marked):
     """The fields that are the gateway's. All others are vLLM's to check."""
 
+    background: _Flag = False
     cache_salt: str | None = None
     diagnostics: anthropic_api.Diagnostics = anthropic_api.Diagnostics()
     kv_transfer_params: dict[str, Any] = Field(default_factory=dict)

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from urllib.parse import quote
 
 import httpx2
 from fastapi import Request, Response
@@ -18,12 +19,13 @@ from tierkv.errors import InputError
 from tierkv.keys import digest
 from tierkv.service.gateway import connection
 from tierkv.service.gateway.agents import Json
-from tierkv.service.gateway.chat import RefusedError, Rule
+from tierkv.service.gateway.chat import RefusedError, Rule, Usage
 from tierkv.service.gateway.history import History
 from tierkv.service.gateway.meter import Meter
 from tierkv.service.gateway.router import Router
 from tierkv.service.gateway.upstream.answered import Answered
 from tierkv.service.gateway.upstream.asked import Asked, replica_of
+from tierkv.service.gateway.upstream.background import Background
 from tierkv.service.gateway.upstream.breakpoints import Breakpoint
 from tierkv.service.gateway.upstream.recalled import Recalled, respond
 from tierkv.service.gateway.upstream.servers import CONNECT_SECONDS, NONSENSE, Servers
@@ -60,6 +62,7 @@ class Upstream:
         # No connection is kept: one that a server has just closed for being idle would make it seem to be down.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         self._client = httpx2.AsyncClient(headers=servers.headers, limits=limits, trust_env=False)
+        self._background = Background(self._client, rule, self._add_usage)
 
     async def answer(self, request: Request) -> Response:
         path, caller, replicas = request.url.path, request.state.caller, len(self._servers.urls)
@@ -159,6 +162,8 @@ class Upstream:
         recalled = Recalled(self._recall if asked.can_be_recalled else None, request, asked)
         if found := await recalled.find(self._meter, change):
             return found
+        if asked.in_background:
+            self._background.check_room(tenant)
         await self._place_pins(asked)
 
         async def attempt(replica: int) -> Any:
@@ -175,7 +180,7 @@ class Upstream:
                     await recalled.keep(body)
                     return respond(asked, whole, _passed(response.headers))
             finally:
-                self._count(asked, answered)
+                self._count(replica, asked, answered)
 
         earlier = asked.body.get("previous_response_id")
         only = None if earlier is None else replica_of(earlier, asked.caller, len(self._servers.urls))
@@ -204,16 +209,23 @@ class Upstream:
             return answered.release() + asked.dialect.broken(refusal).encode()
         return answered.release()
 
-    def _count(self, asked: Asked, answered: Answered) -> None:
+    def _count(self, replica: int, asked: Asked, answered: Answered) -> None:
         if not answered.id:
             return
         tenant, usage = asked.caller.tenant, answered.usage
-        self._meter.add(tenant, usage)
-        self._meter.note_lookup(usage.prompt, usage.cached)
+        if asked.in_background and not usage.prompt:
+            url = f"{self._servers.urls[replica]}/v1/responses/{quote(answered.id, safe='')}"
+            self._background.follow(url, tenant, asked.pins)
+        else:
+            self._add_usage(tenant, usage)
         self._history.add(tenant, answered.id, asked.texts, self._rule.round(usage.prompt - 1) * asked.cached)
         if answered.has_ended and answered.lacks_hits and not self._has_warned:
             self._has_warned = True
             _log.warning("vLLM reports no hits, so none are counted. Start it with --enable-prompt-tokens-details.")
+
+    def _add_usage(self, tenant: str, usage: Usage) -> None:
+        self._meter.add(tenant, usage)
+        self._meter.note_lookup(usage.prompt, usage.cached)
 
     async def _place_pins(self, asked: Asked) -> None:
         """Each breakpoint costs a count by vLLM when it is first seen, unless it ends a long prompt."""
