@@ -48,7 +48,7 @@ def compare(architecture: str, tokenizer: Any, folder: str) -> None:
         config = transformers.AutoConfig.for_model(architecture, **_SMALL, **MODELS[architecture])
         models[name] = model = transformers.AutoModelForCausalLM.from_config(config).eval()
         if name in SETTINGS:
-            wrap(model, f"{folder}/{architecture}/{name}", state_tokens=64, **SETTINGS[name])
+            wrap(model, f"{folder}/{architecture}/{name.replace(',', '')}", state_tokens=64, **SETTINGS[name])
     seconds, cached, from_disk = (dict.fromkeys(models, 0.0) for _ in range(3))
     for pair in range(-1, PAIRS):  # The first pair only warms up.
         for name, model in list(models.items())[:: 1 if pair % 2 else -1]:

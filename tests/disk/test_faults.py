@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.audit import audit_idle
 from tests.support.damage import damage_block, flip, rewrite, shard_files
+from tests.support.errors import raise_once
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence, tiers
 from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError, KVStore, Sliding
@@ -284,23 +285,10 @@ def test_lowering_the_cap_on_a_full_disk_loses_nothing_that_fits(cpu, tmp_path, 
     assert (load(store, A).tokens, load(store, B).tokens, store.stats().file_bytes <= 500_000) == (0, 24, True)
 
 
-def _fail_once(monkeypatch, owner, name):
-    real, struck = getattr(owner, name), []
-
-    def fail(self, *args):
-        if not struck and all(args):
-            struck.append(name)
-            raise MemoryError
-        return real(self, *args)
-
-    monkeypatch.setattr(owner, name, fail)
-    return struck
-
-
 @pytest.mark.parametrize("step", [(Shelf, "_charge"), (Space, "note_added"), (Shelf, "throw_away"), (Trash, "add")])
 def test_an_error_in_the_writers_bookkeeping_brings_no_deleted_block_back(cpu, tmp_path, monkeypatch, step):
     with cpu.open(LAYOUT, tmp_path) as store:
-        struck = _fail_once(monkeypatch, *step)
+        struck = raise_once(monkeypatch, *step, MemoryError)
         put(store, A)
         for call in (store.flush, store.flush, lambda: store.delete(A)):
             with contextlib.suppress(DiskError):

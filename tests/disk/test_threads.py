@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from tests.support.audit import audit_idle
+from tests.support.errors import raise_once
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence
 from tests.support.waiting import Gate, wait_for
 from tierkv import DiskError
@@ -15,17 +16,6 @@ from tierkv.disk.shard import Shard
 from tierkv.disk.workers import Scratch
 
 A, B = sequence("a", 12), sequence("b", 8)
-
-
-def raise_once(monkeypatch, owner, name, error):
-    def fail(*_):
-        monkeypatch.undo()
-        raised.append(error)
-        raise error
-
-    raised = []
-    monkeypatch.setattr(owner, name, fail)
-    return raised
 
 
 @pytest.mark.parametrize("error", [MemoryError, SystemExit])

@@ -15,10 +15,8 @@ from tierkv.core.disk_drives import Drive, Drives
 from tierkv.core.disk_encoding import Batch, Encoder
 from tierkv.core.disk_pins import SavedPins
 from tierkv.disk.database import PAGE_BYTES
-from tierkv.disk.record import Entry
 from tierkv.disk.shard import footprint
-from tierkv.disk.shelf import NoSpaceError, file_of
-from tierkv.native.jit import Bytes
+from tierkv.disk.shelf import NoSpaceError, Record, file_of
 from tierkv.sizes import MIB
 
 if TYPE_CHECKING:
@@ -40,6 +38,11 @@ def _attempt(step: Callable[[], None]) -> BaseException | None:
     except BaseException as error:  # A full or failing disk, most likely. Whatever it is, the thread lives on.
         return error.with_traceback(None)
     return None
+
+
+def _all_low(records: list[Record]) -> bool:
+    """Then no NORMAL record makes way for them."""
+    return all(entry.low for entry, _ in records)
 
 
 class WriteBehind:
@@ -246,7 +249,7 @@ class WriteBehind:
             addresses = self.add(records)
         except NoSpaceError:
             addresses = []
-        were_low = all(entry.low for entry, _ in records)  # Then no NORMAL record made way for them.
+        were_low = _all_low(records)
         if addresses:
             self._core.activity.note_store("disk", start)
         with lock:
@@ -267,7 +270,7 @@ class WriteBehind:
                 self._was_short = True
                 _log.warning("The disk tier's free pages are too scattered for some blocks, which are not written.")
 
-    def add(self, records: list[tuple[Entry, Bytes]], tries: int = _SPACE_TRIES) -> list[int]:
+    def add(self, records: list[Record], tries: int = _SPACE_TRIES) -> list[int]:
         """Writes to the folder with most room, and evicts more if it must. Raises NoSpaceError if that is no help."""
         disk, nbytes = self._directory.tiers.disk, sum(max(record.size, PAGE_BYTES) for _, record in records)
         assert disk is not None
@@ -275,7 +278,7 @@ class WriteBehind:
             if tried > 1:
                 with self._core.lock:
                     self.note_losses()
-                    low, more = all(entry.low for entry, _ in records), (tried - 1) * nbytes * len(self._drives.all)
+                    low, more = _all_low(records), (tried - 1) * nbytes * len(self._drives.all)
                     self._directory.placement.make_room(disk, disk.free + more, low)
             self.empty_trash() if tried else self._collect_trash()
             shelves = sorted(self._drive.shelves, key=lambda shelf: shelf.used - shelf.space.room)

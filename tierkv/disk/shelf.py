@@ -207,6 +207,7 @@ class Shelf:
                 shard.replace([address & _SERIAL_MASK for address in new], list(new.values()), helpers)
         except NoSpaceError:
             return False
+        # They leave the trash last. If a step raises before that, they are still there to be removed.
         self._charge(shard, size - old)
         self.trash.take(number, new)
         return True
