@@ -54,11 +54,13 @@ def test_descriptors_and_maps_do_not_grow_with_the_files(cpu, tmp_path, monkeypa
     monkeypatch.setattr(budget, "SMALL_LOSS", 400_000)
     with cpu.open(MEDIUM, tmp_path, host=0, disk=32 * MIB) as store:
         fill(store, range(120))
-    with cpu.open(MEDIUM, tmp_path, host=0) as store:
+    with cpu.open(MEDIUM, tmp_path, host=0, threads=1) as store:
         assert len(kept(store, range(120))) == 120
         store.flush()
-        assert len(shard_files(tmp_path)) > 40
-        assert max(_open_files(tmp_path)) <= 12
+        (descriptors, maps), readers = _open_files(tmp_path), store._core.disk.drives.all[0].readers.count
+        assert maps <= 4
+        # A reader that wakes late still holds the two of a read that the others have finished.
+        assert descriptors <= 12 + 2 * readers < 40 < len(shard_files(tmp_path))
     assert _open_files(tmp_path) == (0, 0)
 
 
