@@ -6,7 +6,7 @@ import torch
 from tests.support.audit import audit_idle
 from tests.support.damage import damage_block
 from tests.support.kv import assert_same, tiers
-from tests.support.waiting import Gate
+from tests.support.waiting import Gate, be_patient
 from tierkv import Layout
 from tierkv.core import copy, disk_reads
 from tierkv.disk.batch import Batch
@@ -70,6 +70,7 @@ def test_nothing_is_written_to_the_tensor_after_a_load_has_given_up(reopen, monk
     gate.open()
     audit_idle(store)
     assert not out.any()
+    be_patient(store)
     assert_same(store.get(TOKENS), KV)
 
 
@@ -81,7 +82,7 @@ def test_nothing_is_written_after_a_load_that_gives_up_among_busy_workers(reopen
         store._core.timeout = number * 2e-5
         found = store.get(TOKENS, out=out).clone()
         out.zero_()
-        store._core.timeout = 60
+        be_patient(store)
         audit_idle(store)
         assert not out.any()
         assert_same(found, KV[:, :, : found.shape[2]])

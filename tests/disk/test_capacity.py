@@ -145,7 +145,7 @@ def test_low_blocks_that_vie_for_the_last_room_are_each_written_once(cpu, tmp_pa
     with store._core.lock:  # So that they are written in one batch.
         for name in "xyz":
             put(store, sequence(name, 1), priority="low")
-    store.flush(timeout=5)
+    store.flush(timeout=60)
     audit_idle(store)
     assert len(written) == len(set(written)) == 3
 

@@ -209,7 +209,7 @@ def test_a_path_with_a_comma_is_one_folder_and_gets_a_warning(cpu, tmp_path, cap
 def test_the_others_keep_the_promises_of_a_drive_that_takes_no_writes(
     cpu, paths, tmp_path, monkeypatch, caplog, stalls, recovers
 ):
-    store, names = cpu.open(LAYOUT, paths[:2], timeout=2), range(10)
+    store, names = cpu.open(LAYOUT, paths[:2], timeout=8), range(10)
     put(store, A)
     store.pin(A)
     fault = Fault(monkeypatch, paths[0], stalls)

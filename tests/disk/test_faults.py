@@ -14,7 +14,7 @@ from tests.support.audit import audit_idle
 from tests.support.damage import damage_block, flip, rewrite, shard_files
 from tests.support.errors import raise_once
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence, tiers
-from tests.support.waiting import Gate, wait_for
+from tests.support.waiting import Gate, be_patient, wait_for
 from tierkv import DiskError, KVStore, Sliding
 from tierkv.disk.batch import Batch
 from tierkv.disk.shard import Shard
@@ -177,6 +177,7 @@ def test_a_stalled_write_delays_one_put_and_then_nothing(cpu, tmp_path, monkeypa
     timeouts = store.stats().timeouts
     assert [put(store, sequence(i, 6)) for i in range(5)] == [24] * 5
     assert store.stats().timeouts == timeouts
+    be_patient(store)
     gate.open()
     store.flush()
     store.close()
@@ -188,6 +189,7 @@ def test_a_stalled_read_gives_the_part_that_is_in_memory(cpu, folder, monkeypatc
     wait_for(lambda: load(store, A[:8]).tokens == 8)
     gate = Gate(monkeypatch, Batch, "read")
     assert tiers(load(store, A)) == {"host": 8}
+    be_patient(store)
     gate.open()
     audit_idle(store)
     assert load(store, A).tokens == 24
@@ -198,6 +200,7 @@ def test_a_prefetch_lets_go_of_its_blocks_when_a_read_stalls(cpu, folder, monkey
     store.prefetch(A)
     gate.wait_for_arrival()
     wait_for(lambda: not any(store._core.directory.index.holds))
+    be_patient(store)
     gate.open()
     audit_idle(store)
     assert load(store, A).tokens == 24
@@ -214,12 +217,14 @@ def test_the_reads_that_a_services_claims_begin_count_among_the_bounded_prefetch
 
 
 def test_a_full_tier_takes_new_blocks_while_a_read_is_stalled(cpu, tmp_path, monkeypatch):
-    store = cpu.open(LAYOUT, tmp_path, host=64 * BLOCK, disk=500_000, timeout=0.1)
+    store = cpu.open(LAYOUT, tmp_path, host=64 * BLOCK, disk=500_000)
     put(store, A[:4])
     store.demote(A[:4])
     store.flush()
     gate = Gate(monkeypatch, Batch, "read")
+    store._core.timeout = 0.1
     assert load(store, A[:4]).tokens == 0
+    be_patient(store)
     for i in range(80):
         assert put(store, sequence(i, 6), timeout=20) == 24
         store.flush(timeout=20)

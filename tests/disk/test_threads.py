@@ -7,7 +7,7 @@ import pytest
 from tests.support.audit import audit_idle
 from tests.support.errors import raise_once
 from tests.support.kv import BLOCK, LAYOUT, load, put, sequence
-from tests.support.waiting import Gate, wait_for
+from tests.support.waiting import Gate, be_patient, wait_for
 from tierkv import DiskError
 from tierkv.core import disk_reads
 from tierkv.disk.batch import Batch
@@ -47,8 +47,8 @@ def test_reads_that_queue_for_a_stalled_disk_give_their_room_back(cpu, tmp_path,
     gate = Gate(monkeypatch, Batch, "read")
     store.prefetch(A)
     wait_for(lambda: store.stats().tiers["host"].used_bytes <= 3 * BLOCK)
+    be_patient(store)
     assert put(store, B) == load(store, B).tokens == 32
     gate.open()
     audit_idle(store)
-    store._core.timeout = 60
     assert (load(store, A).tokens, store.stats().damaged_blocks) == (48, 0)

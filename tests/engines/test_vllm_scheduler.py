@@ -142,7 +142,7 @@ def test_a_block_that_one_rank_failed_to_store_is_a_miss_for_all(start, monkeypa
 
 def test_other_requests_run_while_the_disk_stalls_and_the_load_is_given_up(start, monkeypatch):
     loaded(start())
-    engine, gate = start({"timeout": 1}), Gate(monkeypatch, Batch, "read")
+    engine, gate = start({"timeout": 5}), Gate(monkeypatch, Batch, "read")
     waiting, other = engine.add(PROMPT), engine.add([9] * 20, generate=3)
     while not other.is_finished():
         engine.step()

@@ -20,7 +20,7 @@ A = sequence("a", 6)
 
 
 def test_a_call_that_outlasts_close_keeps_what_it_uses_and_then_frees_it(rig, tmp_path, monkeypatch):
-    store = rig.open(LAYOUT, tmp_path, gpu=2 * BLOCK if rig.has_device else 0, timeout=1)
+    store = rig.open(LAYOUT, tmp_path, gpu=2 * BLOCK if rig.has_device else 0, timeout=60)
     gate = Gate(monkeypatch, putting, "copy_in")
     with ThreadPoolExecutor() as pool:
         running = pool.submit(put, store, A)

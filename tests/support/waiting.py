@@ -13,6 +13,11 @@ def wait_for(condition, seconds=_GIVE_UP):
         time.sleep(0.005)
 
 
+def be_patient(store):
+    """For a store whose timeout was short for a fault. What must succeed now may take long on a busy machine."""
+    store._core.timeout = _GIVE_UP
+
+
 class Gate:
     """Stalls each call of `owner.name` until it is opened."""
 
