@@ -77,8 +77,11 @@ def test_only_what_the_service_lacks_is_sent_and_only_what_the_engine_lacks_is_f
     assert (sent, service.hub.store.stats().hit_tokens) == ([20, 24], 12)
 
 
-@pytest.mark.parametrize(("layout", "fault", "tokens"), [(LAYOUT, "cut", 12), (HYBRID, "cut", 0), (LAYOUT, "hang", 8)])
-def test_an_answer_that_stops_in_mid_load_gives_a_shorter_hit(service, monkeypatch, layout, fault, tokens):
+@pytest.mark.parametrize(
+    ("layout", "fault", "hits"), [(LAYOUT, "cut", {12}), (HYBRID, "cut", {0}), (LAYOUT, "hang", {8, 12})]
+)
+def test_an_answer_that_stops_in_mid_load_gives_a_shorter_hit(service, monkeypatch, layout, fault, hits):
+    """The wave that hangs counts in part if its socket times out before the load does."""
     put(service.connect(layout), A)
     read, over = RawStore.read, threading.Event()
 
@@ -91,8 +94,8 @@ def test_an_answer_that_stops_in_mid_load_gives_a_shorter_hit(service, monkeypat
         with monkeypatch.context() as patch:
             patch.setattr(asking, "CHUNK_BYTES", 1)
             patch.setattr(RawStore, "read", failing)
-            wait_for(lambda: load(store, A).tokens or not tokens)  # A busy machine may miss a short deadline.
-            assert store.stats().tiers["remote"].hit_tokens == tokens
+            wait_for(lambda: load(store, A).tokens or 0 in hits)  # A busy machine may miss a short deadline.
+            assert store.stats().tiers["remote"].hit_tokens in hits
         over.set()
         wait_for(lambda: load(store, A).tokens == 24)
 
