@@ -30,7 +30,8 @@ USAGE = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": 
 class StandIn:
     def __init__(self, name, root):
         self.app, self.fault, self.requests, self.streams = FastAPI(), None, [], 0
-        self.app.get("/v1/responses/{_}")(lambda: JSONResponse({"status": "queued"}, self.fault or 200))
+        self.kept = {"status": "queued"}
+        self.app.get("/v1/responses/{_}")(lambda: JSONResponse(self.kept, self.fault or 200))
         self.app.get("/v1/models")(lambda: {"data": [{"id": name, "root": root, "max_model_len": 1024}]})
         for route in ("chat/completions", "completions", "messages", "responses"):
             self.app.post(f"/v1/{route}")(self._complete)
@@ -225,6 +226,21 @@ def test_background_responses_are_limited_and_one_that_is_lost_frees_its_place(f
     wait_for(lambda: "Its tokens are not metered" in caplog.text)
     with pytest.raises(openai.NotFoundError):  # From the server, so the gateway let it pass.
         start()
+
+
+@pytest.mark.parametrize(("said", "written"), [({}, 64), ({"error": "No room."}, 0)])
+def test_a_background_response_has_its_own_id_and_pays_only_for_pins_that_were_made(model, said, written):
+    server = StandIn("tiny", model)
+    usage = {"input_tokens": 100, "input_tokens_details": {"cached_tokens": 0}, "output_tokens": 5}
+    server.kept = {"status": "completed", "usage": usage, "kv_transfer_params": {"tierkv": said}}
+    with listening(server.app) as url, gateway(["one"], upstream=(url,)) as served:
+        options = {"background": True, "prompt_cache_retention": "24h", "extra_body": {"request_id": "same"}}
+        for _ in range(2):
+            served.openai("one").responses.create(model="tiny", input="Hi", **options)
+        wait_for(lambda: served.usage("one")[0]["requests"] == 2)
+        [row] = served.usage("one")
+    assert (row["output_tokens"], row["cache_write_tokens"]) == (10, 2 * written)
+    assert len({body["request_id"] for body in server.requests}) == 2
 
 
 def test_the_router_leaves_the_longest_prefix_only_while_it_is_overloaded_or_down():

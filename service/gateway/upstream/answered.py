@@ -2,17 +2,34 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 from tierkv.client.wire import explanation_from_json
 from tierkv.results import Explanation, Reason
 from tierkv.service.gateway.agents import Json
-from tierkv.service.gateway.chat import Change, Reply, Rule, Usage
+from tierkv.service.gateway.chat import Change, Keep, Reply, Rule, Usage
 from tierkv.service.gateway.explaining import explanation
 from tierkv.service.gateway.upstream.asked import KEY_CHARACTERS, Asked
 from tierkv.service.gateway.upstream.dialects import Completions, merge
 
 _DATA = re.compile(rb"^data: ?(\{.*)", re.MULTILINE)
 _SHOWN_CHARACTERS = 512
+Pins = Sequence[tuple[int | None, Keep]]
+
+
+def said_by_plugin(response: Json) -> Json:
+    return (response.get("kv_transfer_params") or {}).get("tierkv") or {}
+
+
+def sort_pins(pins: Pins, said: Json, whole: int) -> tuple[list[tuple[int, Keep]], list[Json]]:
+    """Those that the plugin made, and why it refused the others. `whole` is the most tokens that one can have."""
+    made, refused = [], []
+    for (tokens, keep), told in zip(pins, said.get("pins") or [said] * len(pins), strict=False):
+        if not told.get("error"):
+            made.append((min(tokens or whole, whole), keep))
+        elif whole:
+            refused.append({"tokens": tokens or whole, "message": told["error"]})
+    return made, refused
 
 
 class Answered:
@@ -76,7 +93,7 @@ class Answered:
 
     def _read(self, holder: Json) -> None:
         self.id = self.id or holder.get("id", "")
-        if said := (holder.get("kv_transfer_params") or {}).get("tierkv"):
+        if said := said_by_plugin(holder):
             self._said = said
             if not self._asked.options.kv_transfer_params:
                 holder["kv_transfer_params"] = None
@@ -89,14 +106,8 @@ class Answered:
         asked, usage = self._asked, self.usage
         if not with_usage.get("usage"):  # A response in the background has none yet.
             return
-        whole = self._rule.round(usage.prompt - 1)
-        made, refused = [], [*asked.refused_pins]
-        told = self._said.get("pins") or [self._said] * len(asked.pins)
-        for (tokens, keep), said in zip(asked.pins, told, strict=False):
-            if not said.get("error"):
-                made.append((min(tokens or whole, whole), keep))
-            elif whole:
-                refused.append({"tokens": tokens or whole, "message": said["error"]})
+        made, refused = sort_pins(asked.pins, self._said, self._rule.round(usage.prompt - 1))
+        refused = asked.refused_pins + refused
         self.usage = usage = Usage.of(usage.prompt, usage.cached, made, usage.output)
         merge(with_usage["usage"], self._dialect.write(usage))
         notes: Json = {"refused_pins": refused} if refused else {}

@@ -102,7 +102,9 @@ class Asked:
         if self.warms:
             return body | {"max_tokens": 1, "max_completion_tokens": 1, "stream": False, "stream_options": None}
         if isinstance(self.dialect, Responses):
-            rest = str(body.get("request_id") or secrets.token_hex(12))
+            # No client may choose the id of a response in the background: vLLM would replace it, and its usage.
+            is_chosen = body.get("request_id") and not self.in_background
+            rest = f"-{body['request_id']}" if is_chosen else secrets.token_hex(12)
             body["request_id"] = response_id(self.caller.tenant, replica, rest)
         elif self.stream and not isinstance(self.dialect, Messages):  # So that a client that leaves is metered too.
             usage = {"include_usage": True, "continuous_usage_stats": True}

@@ -162,15 +162,13 @@ class Upstream:
         recalled = Recalled(self._recall if asked.can_be_recalled else None, request, asked)
         if found := await recalled.find(self._meter, change):
             return found
-        if asked.in_background:
-            self._background.check_room(tenant)
-        await self._place_pins(asked)
 
         async def attempt(replica: int) -> Any:
             held = self._router.held(asked.keys) if asked.options.tierkv.explain else []
             answered = Answered(asked, self._rule, held, replica, change)
+            outgoing = asked.outgoing(replica)
             try:
-                async with self._open(replica, request, asked.outgoing(replica)) as response:
+                async with self._open(replica, request, outgoing) as response:
                     if not response.is_success:
                         return await _as_it_is(response)
                     self._router.holds(replica, asked.keys if asked.cached else ())
@@ -179,12 +177,17 @@ class Upstream:
                     whole = answered.whole(body := await response.aread())
                     await recalled.keep(body)
                     return respond(asked, whole, _passed(response.headers))
+            except asyncio.CancelledError:  # The client has left, and vLLM may have begun all the same.
+                answered.id = outgoing["request_id"] if asked.in_background else answered.id
+                raise
             finally:
                 self._count(replica, asked, answered)
 
         earlier = asked.body.get("previous_response_id")
         only = None if earlier is None else replica_of(earlier, asked.caller, len(self._servers.urls))
-        return await self._on_some_server(attempt, asked.keys, digest(tenant, key) if key else None, only)
+        with self._background.starting(tenant) if asked.in_background else contextlib.nullcontext():
+            await self._place_pins(asked)
+            return await self._on_some_server(attempt, asked.keys, digest(tenant, key) if key else None, only)
 
     async def _stream(
         self, replica: int, response: httpx2.Response, asked: Asked, answered: Answered, recalled: Recalled, send: Send
