@@ -174,6 +174,27 @@ def test_a_share_that_joins_late_keeps_a_sequence_that_lies_across_its_drives(cp
         assert second.load() == 48
 
 
+def test_a_bad_drive_shows_as_missing_and_keeps_its_part_of_a_resize(cpu, daemons, tmp_path):
+    drives = [tmp_path / "one", tmp_path / "two"]
+    drives[1].mkdir()
+    (drives[1] / "replica-0").symlink_to(drives[1] / "replica-0")
+    with Replica(cpu, drives, disk="32MiB") as engine:
+        running_cache(str(drives[0])).resize(64 * MIB)
+        found = [(drive.health, drive.cap_bytes) for drive in engine.store.stats().drives]
+    assert found == [("ok", 32 * MIB), ("missing", 32 * MIB)]
+
+
+def test_a_late_engine_is_refused_a_folder_of_other_files_as_the_first_would_be(cpu, daemons, tmp_path):
+    drives = [tmp_path / "one", tmp_path / "two"]
+    (drives[1] / "replica-1").mkdir(parents=True)
+    (drives[1] / "replica-1" / "notes.txt").touch()
+    with Replica(cpu, drives) as first:
+        with pytest.raises(FolderError, match="replica-1"):
+            Replica(cpu, drives, 1)
+        first.save()
+        assert first.load() == 48
+
+
 def test_a_folder_that_can_hold_no_socket_serves_from_the_engines_process(cpu, daemons, tmp_path, caplog):
     (tmp_path / "tierkv.sock").mkdir()
     with Replica(cpu, tmp_path) as engine:

@@ -212,7 +212,7 @@ class DiskTier:
                     self.drives.is_joining = True
                     for drive in self._attach(opening):
                         drive.writer.start()
-                    self._missing = {path: cap for path, cap in self._missing.items() if path not in new}
+                    self._missing = {path: cap for path, cap in self._missing.items() if path not in self.caps}
                 spares = self._in_slices((merge(core.directory.placement, part) for part in in_slices(found)), 1)
                 restored = self._in_slices(self.pins.restore(pins, self._layout), _SLICE)
                 self._in_slices(map(self._sort_spares, spares), 1)

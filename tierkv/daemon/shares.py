@@ -194,7 +194,7 @@ def _folders(name: str, settings: Settings, is_again: bool) -> dict[Path, int | 
 
 
 def _add_folders(disk: DiskTier, caps: dict[Path, int | None]) -> None:
-    """Several drives join at once, as a sequence lies across them. One that cannot be opened costs only its room."""
+    """Several drives join at once, as a sequence lies across them. One that fails costs only its room."""
     wanted = {path: cap for path, cap in caps.items() if path not in disk.caps or cap not in (None, disk.caps[path])}
     if wanted:
         disk.set_caps(wanted, may_miss=len(caps) - 1)
