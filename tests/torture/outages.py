@@ -11,7 +11,7 @@ from functools import partial
 
 from tests.support.audit import audit_idle
 from tests.support.late_device import LAUNCH_FAILURE, LateDevice
-from tests.support.waiting import wait_for
+from tests.support.waiting import be_patient, wait_for
 from tests.torture.children import in_child
 from tests.torture.faults import Disk, calls_struck, disk_is
 from tests.torture.folders import SORTS, TOKENS, delete, load, pin, put, tenant_of, tokens_of
@@ -129,7 +129,7 @@ def _check(sort, folder, fault, choose):
             fresh = itertools.count(100)
             wait_for(lambda: put(store, name := next(fresh)) == load(store, name) == TOKENS)
 
-    store._core.timeout = 60  # What follows is about the outcome, however busy the machine.
+    be_patient(store)
     store.flush(60)
     for name in _LATER:
         assert put(store, name) == load(store, name) == TOKENS, "the store has not recovered"

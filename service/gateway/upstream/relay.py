@@ -178,7 +178,8 @@ class Upstream:
                     await recalled.keep(body)
                     return respond(asked, whole, _passed(response.headers))
             except asyncio.CancelledError:  # The client has left, and vLLM may have begun all the same.
-                answered.id = outgoing["request_id"] if asked.in_background else answered.id
+                if asked.in_background:
+                    answered.id = outgoing["request_id"]
                 raise
             finally:
                 self._count(replica, asked, answered)
